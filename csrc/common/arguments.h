@@ -1,0 +1,55 @@
+// The arguments of the kernels over logits and slabs, as both extensions take them.
+// fastalign/backends/interface.py describes each one.
+#pragma once
+
+#include "portable.h"
+
+namespace fastalign {
+
+// A tensor [B, T, V] with any strides, counted in elements.
+struct Tensor3 {
+  void* data;
+  Dtype dtype;
+  int64_t batch, length, columns;
+  int64_t batch_stride, length_stride, column_stride;
+
+  FASTALIGN_INLINE int64_t rows() const { return batch * length; }
+  FASTALIGN_INLINE int64_t row_offset(int64_t row) const {
+    return row / length * batch_stride + row % length * length_stride;
+  }
+};
+
+// A tensor [rows, columns] whose rows are dense and `stride` elements apart.
+struct Matrix {
+  void* data;
+  Dtype dtype;
+  int64_t rows, columns, stride;
+};
+
+struct Logits {
+  Tensor3 values;
+  const int64_t* targets;
+  const float* inverse_temperature;  // null for 1
+  int64_t shift;
+};
+
+struct Rows {
+  Matrix hidden;
+  const int64_t* targets;
+  const float* inverse_temperature;
+  float scale, softcap;
+};
+
+struct Slab {
+  int64_t start;
+  Matrix weight;
+  const float* bias;  // may be null
+};
+
+// With no cache, `values.columns` is 0.
+struct Cache {
+  Matrix values;
+  float* maxima;
+};
+
+}  // namespace fastalign

@@ -1,0 +1,28 @@
+// What lets a header serve both the CPU and the CUDA kernels.
+#pragma once
+
+#include <cfloat>
+#include <cmath>
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define FASTALIGN_INLINE __host__ __device__ __forceinline__
+#else
+// Always inlined: the CPU kernels are built once for each instruction set, and the linker must
+// never pick one set's copy of a function for another.
+#define FASTALIGN_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace fastalign {
+
+// These mirror fastalign/backends/interface.py.
+constexpr int64_t kIgnored = -(int64_t{1} << 62);
+constexpr float kFloor = -1e4f;
+constexpr float kLowest = -FLT_MAX;
+enum class Dtype : int { kFloat32, kBFloat16, kFloat16 };
+
+// Unlike fmaxf and fminf, these keep a NaN in x: a diverged run must reach the loss.
+FASTALIGN_INLINE float at_least(float x, float bound) { return x < bound ? bound : x; }
+FASTALIGN_INLINE float at_most(float x, float bound) { return x > bound ? bound : x; }
+
+}  // namespace fastalign

@@ -1,0 +1,227 @@
+"""What a backend supplies, and the arrays that cross the boundary.
+
+Notation: `x` is a raw logit, `z` the logit after bias, scale, softcap and temperature, `y` a row's
+target, and "others" are the columns `v ≠ y`. Every per-token array is contiguous and float32
+(float64 for float64 input), unless its description says otherwise.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+#: The target of a position that is not live.
+IGNORED = -(2**62)
+
+#: `z − max` is clamped here. Its exponential is 0 either way, and `0 · (z − max)` stays 0 at −∞.
+FLOOR = -1e4
+
+
+def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type in which values of `dtype` are summed, and in which results are returned."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+class Moment(IntEnum):
+    """Rows of `moments[6, n]`: what a token needs to know of the columns seen so far.
+
+    The target stays out of the sums, so that `1 − p` is exact for a confident token.
+    """
+
+    TARGET = 0  # z_y; 0 until its column is seen
+    MAX = 1  # m, the largest z of the others; at least the lowest finite number
+    SUM = 2  # Σ exp(z − m) over the others
+    WEIGHTED = 3  # Σ exp(z − m) (z − m) over the others; only with `extras`
+    SQUARES = 4  # Σ exp(z − m)² over the others; only with `extras`
+    TOTAL = 5  # Σ z over every column; only with `extras`
+
+
+class Detail(IntEnum):
+    """Rows of `Stats.details`. Backward gets any `log p` as `(z − MAX) − LOG_SUM`."""
+
+    MAX = 0
+    LOG_SUM = 1
+    MEAN_LOGIT = 2
+    IS_TOP1 = 3
+    LOG_SUM_SQ = 4
+
+
+class Stats(NamedTuple):
+    """Results per token, in three separate allocations.
+
+    Without `extras`, `entropy` and the details after `LOG_SUM` hold 0.
+    """
+
+    logprobs: Tensor
+    entropy: Tensor
+    details: Tensor
+
+    @classmethod
+    def empty(cls, count: int, like: Tensor) -> Stats:
+        """Uninitialized results for `count` tokens whose logits or hidden states are `like`."""
+        dtype = accumulator_dtype(like.dtype)
+        return cls(
+            like.new_empty(count, dtype=dtype),
+            like.new_empty(count, dtype=dtype),
+            like.new_empty((len(Detail), count), dtype=dtype),
+        )
+
+
+class Logits(NamedTuple):
+    """Logits and their targets. Flat position `n` is scored by flat row `n − shift`.
+
+    Attributes:
+        values: `[B, T, V]`, with any strides.
+        targets: `[B · T]`, int64. `IGNORED` where not live, as position 0 always is with `shift`.
+            Any other value outside `[0, V)` gives NaN results and is never used as an index.
+        inverse_temperature: `[B · T]` by position, or None for 1.
+        shift: 0 or 1.
+    """
+
+    values: Tensor
+    targets: Tensor
+    inverse_temperature: Tensor | None
+    shift: int
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The gathered tokens of a pass over the head.
+
+    `z = softcap(scale · (hidden · w + bias)) · inverse_temperature`.
+
+    Attributes:
+        hidden: `[n, H]`, contiguous, in the matmul's type; `n > 0`.
+        targets: `[n]`, int64. With a sharded head a target may lie outside every slab.
+        inverse_temperature: `[n]`.
+        softcap: 0 for none.
+    """
+
+    hidden: Tensor
+    targets: Tensor
+    inverse_temperature: Tensor
+    scale: float
+    softcap: float
+
+
+class Slab(NamedTuple):
+    """Columns `[start, start + c)` of the vocabulary.
+
+    Attributes:
+        weight: `[c, H]`, contiguous, in the matmul's type.
+        bias: `[c]` in the accumulator's type, or None.
+    """
+
+    start: int
+    weight: Tensor
+    bias: Tensor | None
+
+
+class Cache(NamedTuple):
+    """What forward parks of some columns for the first `r` rows, to save backward a matmul.
+
+    Attributes:
+        values: `[c, r]` in the matmul's type, with strides `(≥ r, 1)`. It holds
+            `exp(z − maxima) · slope`, where `slope = 1 − tanh²` is the softcap's (1 without one).
+            The target's column holds 0.
+        maxima: `[⌈c / tile⌉, r]`, contiguous: a finite bound on the others' `z` in each tile, no
+            larger than `Moment.MAX` after this slab.
+    """
+
+    values: Tensor
+    maxima: Tensor
+
+
+class Coefficient(IntEnum):
+    """Rows of `coefficients[5, n]`, which give the gradient `G` of the raw logits.
+
+    With `log p = (z − MAX) − LOG_SUM`, the others have `G = p · (BASE + PER_LOG · log p) · slope`.
+    The target's column has `G = TARGET`.
+    """
+
+    MAX = 0
+    LOG_SUM = 1
+    BASE = 2
+    PER_LOG = 3  # 0 unless the entropy has a gradient, and then no cache is offered
+    TARGET = 4
+
+
+class SlabKernels(ABC):
+    """The per-slab steps for one set of rows. An instance owns the one slab of scratch memory."""
+
+    #: The most columns that a slab may have: a multiple of the backend's `tile`.
+    width: int
+
+    @abstractmethod
+    def forward(self, slab: Slab, moments: Tensor, cache: Cache | None, extras: bool) -> None:
+        """Folds the slab into `moments`, and fills `cache` if there is one."""
+
+    @abstractmethod
+    def gradient(
+        self, slab: Slab, coefficients: Tensor, cache: Cache | None, slots: Tensor | None
+    ) -> None:
+        """Leaves the slab's `G[c, n]` in the scratch memory, for the next two steps.
+
+        Row `i < len(slots)` may be read from column `slots[i]` of `cache`; `slots` is int64 and
+        rising, and None stands for every column in order. The other rows are recomputed.
+        """
+
+    @abstractmethod
+    def add_hidden_grad(self, slab: Slab, out: Tensor) -> None:
+        """`out[n, H] += Gᵀ · slab.weight`, with `out` in the accumulator's type."""
+
+    @abstractmethod
+    def write_weight_grad(self, out: Tensor) -> None:
+        """`out[c, H] = G · hidden`, rounded once. `out` is contiguous, of any floating type."""
+
+    @abstractmethod
+    def write_bias_grad(self, out: Tensor) -> None:
+        """`out[c] = Σ_n G`, with `out` in the accumulator's type."""
+
+
+class Backend(ABC):
+    """Kernels for one kind of device. Arguments are checked before they get here."""
+
+    name: str
+    dtypes: tuple[torch.dtype, ...] = (torch.bfloat16, torch.float16, torch.float32)
+    #: How many columns share one of `Cache.maxima`.
+    tile: int
+
+    @abstractmethod
+    def refusal(self, device: torch.device) -> str | None:
+        """Why this backend cannot run on `device`, or None if it can."""
+
+    @abstractmethod
+    def logits_forward(self, logits: Logits, extras: bool) -> Stats:
+        """Results by position, 0 where ignored. The rows of ignored positions reach no result."""
+
+    @abstractmethod
+    def logits_backward(
+        self,
+        logits: Logits,
+        stats: Stats,
+        grad_logprobs: Tensor,
+        grad_entropy: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        """Writes every element of `out[B, T, V]`, which has any strides and may be the logits.
+
+        A row gets 0 if it scores no live position, or if its upstream gradients are exactly 0.
+        """
+
+    @abstractmethod
+    def slab_kernels(self, rows: Rows) -> SlabKernels:
+        """Prepares a walk over the vocabulary."""
+
+    @abstractmethod
+    def finish(self, moments: Tensor, vocabulary: int, extras: bool) -> Stats:
+        """Turns the moments of a whole vocabulary into results."""
+
+    def empty_gradient(self, shape: torch.Size, like: Tensor) -> Tensor:
+        """Allocates a large contiguous tensor that is about to be written in full."""
+        return like.new_empty(shape)

@@ -1,0 +1,180 @@
+"""The `torch` backend: plain PyTorch on any device, in pieces small enough to keep memory flat."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from fastalign.backends import moments as algebra
+from fastalign.backends.interface import (
+    FLOOR,
+    IGNORED,
+    Backend,
+    Cache,
+    Coefficient,
+    Logits,
+    Moment,
+    Rows,
+    Slab,
+    SlabKernels,
+    Stats,
+    accumulator_dtype,
+)
+
+_SLAB_WIDTH = 1024
+# Logits widened at a time. A CPU wants them in its cache; an accelerator wants few launches.
+_CPU_CHUNK, _ACCELERATOR_CHUNK = 2**19, 2**23
+
+
+def _others_gradient(z: Tensor, coefficients: Tensor) -> Tensor:
+    """`G[n, c]` as `Coefficient` defines it for the others, before the softcap. Overwrites `z`."""
+    maximum, log_sum, base, per_log, _ = coefficients[:, :, None]
+    logprobs = z.sub_(maximum).sub_(log_sum).clamp_(min=FLOOR)
+    return logprobs.exp().mul_(logprobs.mul_(per_log).add_(base))
+
+
+def _is_target(targets: Tensor, start: int, width: int) -> Tensor:
+    return targets[:, None] == torch.arange(start, start + width, device=targets.device)
+
+
+def _chunks(
+    logits: Logits, wanted: Tensor
+) -> Iterator[tuple[Tensor, tuple[Tensor, Tensor], Tensor]]:
+    """Yields positions, the index of their rows, and a widened copy of those rows.
+
+    Off the CPU the positions that are not `wanted` come too, as finding them would take a sync.
+    """
+    _, length, vocabulary = logits.values.shape
+    if wanted.is_cpu:
+        positions, elements = wanted.nonzero().squeeze(1), _CPU_CHUNK
+    else:
+        positions = torch.arange(logits.shift, len(wanted), device=wanted.device)
+        elements = _ACCELERATOR_CHUNK
+    step = max(1, elements // vocabulary)
+    for first in range(0, len(positions), step):
+        chunk = positions[first : first + step]
+        rows = chunk - logits.shift
+        index = (rows // length, rows % length)
+        z = logits.values[index].to(accumulator_dtype(logits.values.dtype))
+        if logits.inverse_temperature is not None:
+            z *= logits.inverse_temperature[chunk, None]
+        yield chunk, index, z
+
+
+class TorchSlabKernels(SlabKernels):
+    """Widens each slab, since only CUDA has a half-precision matmul with a float32 result."""
+
+    width = _SLAB_WIDTH
+
+    def __init__(self, rows: Rows) -> None:
+        self._rows = rows
+        self._hidden = rows.hidden.to(accumulator_dtype(rows.hidden.dtype))
+        self._gradient = self._hidden.new_empty(0)
+
+    def _logits(self, slab: Slab, first: int = 0) -> tuple[Tensor, Tensor | None]:
+        """`z[n, c]` for the rows from `first` on, and the softcap's slope there."""
+        rows = self._rows
+        z = self._hidden[first:] @ slab.weight.to(self._hidden.dtype).T
+        if slab.bias is not None:
+            z += slab.bias
+        z *= rows.scale
+        slope = None
+        if rows.softcap:
+            z.div_(rows.softcap).tanh_()
+            slope = 1 - z.square()
+            z *= rows.softcap
+        return z.mul_(rows.inverse_temperature[first:, None]), slope
+
+    def forward(self, slab: Slab, moments: Tensor, cache: Cache | None, extras: bool) -> None:
+        z, slope = self._logits(slab)
+        is_target = _is_target(self._rows.targets, slab.start, len(slab.weight))
+        part, exps = algebra.measure(z, is_target, extras)
+        moments.copy_(algebra.merge(torch.stack([moments, part])))
+        if cache is not None:
+            parked = cache.values.shape[1]
+            cache.values.copy_((exps if slope is None else exps.mul_(slope))[:parked].T)
+            cache.maxima[0] = part[Moment.MAX, :parked]
+
+    def gradient(
+        self, slab: Slab, coefficients: Tensor, cache: Cache | None, slots: Tensor | None
+    ) -> None:
+        self._gradient = gradient = self._hidden.new_empty((len(self._hidden), len(slab.weight)))
+        parked = 0
+        if cache is not None:
+            values, maxima = cache if slots is None else (part[:, slots] for part in cache)
+            parked = values.shape[1]
+            maximum, log_sum, base, _, _ = coefficients[:, :parked]
+            factor = ((maxima[0] - maximum) - log_sum).exp() * base
+            torch.mul(values.T, factor[:, None], out=gradient[:parked])
+        if parked < len(gradient):
+            z, slope = self._logits(slab, parked)
+            gradient[parked:] = _others_gradient(z, coefficients[:, parked:])
+            if slope is not None:
+                gradient[parked:] *= slope
+        is_target = _is_target(self._rows.targets, slab.start, len(slab.weight))
+        torch.where(is_target, coefficients[Coefficient.TARGET, :, None], gradient, out=gradient)
+
+    def add_hidden_grad(self, slab: Slab, out: Tensor) -> None:
+        out.addmm_(self._gradient, slab.weight.to(out.dtype))
+
+    def write_weight_grad(self, out: Tensor) -> None:
+        out.copy_(self._gradient.T @ self._hidden)
+
+    def write_bias_grad(self, out: Tensor) -> None:
+        torch.sum(self._gradient, 0, out=out)
+
+
+class TorchBackend(Backend):
+    """Runs wherever torch does, and alone takes float64."""
+
+    name = "torch"
+    dtypes = (*Backend.dtypes, torch.float64)
+    tile = _SLAB_WIDTH
+
+    def refusal(self, device: torch.device) -> str | None:
+        return None
+
+    def logits_forward(self, logits: Logits, extras: bool) -> Stats:
+        targets, vocabulary = logits.targets, logits.values.shape[-1]
+        live = targets != IGNORED
+        moments = algebra.initial(len(targets), logits.values)
+        for chunk, _, z in _chunks(logits, live):
+            is_target = _is_target(targets[chunk], 0, vocabulary)
+            moments[:, chunk] = algebra.measure(z, is_target, extras)[0]
+        moments[Moment.TARGET].masked_fill_((targets < 0) | (targets >= vocabulary), torch.nan)
+        return Stats(*(torch.where(live, x, 0) for x in self.finish(moments, vocabulary, extras)))
+
+    def logits_backward(
+        self,
+        logits: Logits,
+        stats: Stats,
+        grad_logprobs: Tensor,
+        grad_entropy: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        active = grad_logprobs != 0
+        if grad_entropy is not None:
+            active |= grad_entropy != 0
+        active &= logits.targets != IGNORED
+        coefficients = algebra.coefficients(stats, grad_logprobs, grad_entropy)
+        if logits.inverse_temperature is not None:
+            coefficients[Coefficient.BASE :] *= logits.inverse_temperature
+        for chunk, index, z in _chunks(logits, active):
+            is_target = _is_target(logits.targets[chunk], 0, z.shape[1])
+            target = coefficients[Coefficient.TARGET, chunk, None]
+            gradient = torch.where(is_target, target, _others_gradient(z, coefficients[:, chunk]))
+            out[index] = gradient.to(out.dtype)
+        out.masked_fill_(~active.roll(-logits.shift).view(*out.shape[:2], 1), 0)
+
+    def slab_kernels(self, rows: Rows) -> SlabKernels:
+        return TorchSlabKernels(rows)
+
+    def finish(self, moments: Tensor, vocabulary: int, extras: bool) -> Stats:
+        return algebra.finish(moments, vocabulary, extras)
+
+
+def load() -> Backend:
+    """The backend."""
+    return TorchBackend()

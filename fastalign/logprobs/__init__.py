@@ -1,0 +1,1 @@
+"""The differentiable primitive: log-probs and statistics, from logits or hidden states."""

@@ -1,0 +1,133 @@
+"""The primitive's public calls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from fastalign.backends.interface import Detail, Stats
+from fastalign.logprobs.checks import check_choice, check_tensor
+from fastalign.logprobs.head_ops import from_hidden
+from fastalign.logprobs.lazy import LazyLogits
+from fastalign.logprobs.logits_ops import from_logits
+from fastalign.logprobs.tokens import Common, Tokens, parse_tokens
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+OUTPUTS = ("entropy", "mean_logits", "is_top1", "log_sum_sq_probs")
+
+#: Kernels count positions and columns in 32 bits. Offsets into memory have 64.
+MAX_SIZE = 2**31 - 2**16
+
+
+@dataclass(frozen=True)
+class TokenStats:
+    """Results for each token, in the shape of the labels. Ignored positions hold 0.
+
+    A field that was not asked for is None. Only the first two have gradients.
+
+    Attributes:
+        logprobs: `log p` of the label.
+        entropy: `−Σ p log p`.
+        mean_logits: The mean over the vocabulary, after softcap and temperature.
+        is_top1: Bool: no logit is larger than the label's.
+        log_sum_sq_probs: `log Σ p²`.
+    """
+
+    logprobs: Tensor
+    entropy: Tensor | None = None
+    mean_logits: Tensor | None = None
+    is_top1: Tensor | None = None
+    log_sum_sq_probs: Tensor | None = None
+
+
+def token_logprobs(logits: Tensor | LazyLogits, labels: Tensor, **common: Unpack[Common]) -> Tensor:
+    """`log softmax(logits)[labels]`, differentiable, with no tensor of tokens × vocabulary.
+
+    Args:
+        logits: `[..., V]` with any strides, or a `LazyLogits`.
+        labels: `[...]`, integers.
+        **common: `shift`, `ignore_index`, `mask`, `temperature`, `cu_seqlens`, `backend` and
+            `inplace_backward`.
+
+    Returns:
+        The shape of `labels`, float32 (float64 for float64 input), 0 at ignored positions.
+    """
+    return token_stats(logits, labels, outputs=(), **common).logprobs
+
+
+def token_stats(
+    logits: Tensor | LazyLogits,
+    labels: Tensor,
+    *,
+    outputs: Sequence[str] = ("entropy",),
+    **common: Unpack[Common],
+) -> TokenStats:
+    """`token_logprobs`, and in the same pass the `TokenStats` fields that `outputs` names."""
+    if isinstance(outputs, str):
+        raise TypeError(f"outputs is a sequence of names; write outputs=({outputs!r},).")
+    for name in outputs:
+        check_choice("each of outputs", name, OUTPUTS)
+    tokens = parse_tokens(labels, common)
+    check_inplace(logits, tokens)
+    return compute("logits", logits, tokens, outputs, tokens.shape)
+
+
+def check_inplace(logits: object, tokens: Tokens) -> None:
+    """Raises if `inplace_backward` was asked for and there are no logits to overwrite."""
+    if tokens.inplace_backward and not (
+        isinstance(logits, Tensor) and logits.ndim == len(tokens.shape) + 1
+    ):
+        raise ValueError("inplace_backward=True overwrites a tensor of logits, and none was given.")
+
+
+def compute(
+    name: str,
+    logits: Tensor | LazyLogits,
+    tokens: Tokens,
+    outputs: Sequence[str],
+    shape: Sequence[int],
+) -> TokenStats:
+    """Runs the primitive on the argument called `name`, and returns results of `shape`."""
+    if isinstance(logits, LazyLogits):
+        _check_shape(f"{name}.hidden", logits.hidden, tokens)
+        _check_size(logits.weight.shape[0], tokens)
+        stats = from_hidden(logits, tokens, bool(outputs))
+    else:
+        _check_shape(name, logits, tokens)
+        _check_size(logits.shape[-1], tokens)
+        stats = from_logits(logits, tokens, bool(outputs))
+    fields = {output: _field(stats, output).view(shape) for output in outputs}
+    return TokenStats(stats.logprobs.view(shape), **fields)
+
+
+def _check_shape(name: str, tensor: Tensor, tokens: Tokens) -> None:
+    check_tensor(name, tensor, device=tokens.targets.device)
+    if tensor.ndim == 0 or tensor.shape[:-1] != tokens.shape or tensor.shape[-1] == 0:
+        raise ValueError(
+            f"{name} has shape {list(tensor.shape)} but labels has shape {list(tokens.shape)}; "
+            "expected the labels' shape and one more, non-empty dimension. If each position "
+            "predicts the next label, pass both unsliced with shift=True."
+        )
+
+
+def _check_size(vocabulary: int, tokens: Tokens) -> None:
+    positions = tokens.targets.shape[0]
+    if not torch.compiler.is_compiling() and max(vocabulary, positions) > MAX_SIZE:
+        raise ValueError(
+            f"Got {positions} positions and {vocabulary} columns; the limit of each is {MAX_SIZE}."
+        )
+
+
+def _field(stats: Stats, name: str) -> Tensor:
+    if name == "entropy":
+        return stats.entropy
+    if name == "is_top1":
+        return stats.details[int(Detail.IS_TOP1)] > 0
+    row = Detail.MEAN_LOGIT if name == "mean_logits" else Detail.LOG_SUM_SQ
+    return stats.details[int(row)].clone()

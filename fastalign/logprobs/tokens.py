@@ -1,0 +1,188 @@
+"""The labels and the keywords that every call shares, checked once and put in one form."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypedDict
+
+import torch
+from torch import Tensor
+
+from fastalign.backends.interface import IGNORED
+from fastalign.backends.registry import NAMES
+from fastalign.logprobs.checks import (
+    INTEGER_DTYPES,
+    check_choice,
+    check_number,
+    check_tensor,
+    positive_or_nan,
+    readable,
+)
+
+
+class Common(TypedDict, total=False):
+    """Keywords of every call that takes labels.
+
+    Attributes:
+        shift: If false (the default) `logits[t]` scores `labels[t]`, as in `F.cross_entropy`. If
+            true `logits[t − 1]` does, as in Transformers, and each first position is ignored.
+        ignore_index: The label of a position that does not count; −100 by default.
+        mask: The shape of `labels`; 0 leaves a position out.
+        temperature: Divides the logits, after any softcap. A number, or one for each sequence.
+        cu_seqlens: `[sequences + 1]` offsets of packed sequences, from 0 to the number of labels.
+        backend: "auto" (the default), "cpu", "triton", "cuda" or "torch".
+        inplace_backward: Lets the gradient overwrite the logits.
+    """
+
+    shift: bool
+    ignore_index: int
+    mask: Tensor | None
+    temperature: float | Tensor
+    cu_seqlens: Tensor | None
+    backend: str
+    inplace_backward: bool
+
+
+_KEYWORDS = tuple(Common.__annotations__)
+
+
+@dataclass
+class Tokens:
+    """`N` positions in `count` sequences, flattened.
+
+    Attributes:
+        shape: Of the labels.
+        targets: `[N]`, int64; `IGNORED` where not live.
+        live: `[N]`, bool.
+        offsets: `[count + 1]`, int64, rising from 0 to `N`; None for equal lengths.
+        owner: `[N]`, the sequence of each position; None for equal lengths.
+        temperature: A number, or `[N]`.
+        live_rows: Kept by the first pass over a head, so that a second needs no sync.
+    """
+
+    shape: torch.Size
+    targets: Tensor
+    live: Tensor
+    count: int
+    offsets: Tensor | None
+    owner: Tensor | None
+    shift: int
+    temperature: float | Tensor
+    backend: str
+    inplace_backward: bool
+    live_rows: tuple[Tensor, Tensor] | None = None
+
+    def inverse_temperature(self, dtype: torch.dtype) -> Tensor | None:
+        """`[N]`, or None for 1. A number and a tensor of that number give the same bits."""
+        if isinstance(self.temperature, Tensor):
+            return self.temperature.to(dtype).reciprocal()
+        if self.temperature == 1:
+            return None
+        return (torch.ones_like(self.targets, dtype=dtype) * self.temperature).reciprocal()
+
+
+def parse_tokens(labels: Tensor, common: Common) -> Tokens:
+    """Checks the labels and the common keywords."""
+    for keyword in common:
+        if keyword not in _KEYWORDS:
+            raise TypeError(
+                f"Unexpected keyword argument {keyword!r}. Besides its own, a call takes "
+                f"{', '.join(_KEYWORDS)}."
+            )
+    check_tensor("labels", labels, INTEGER_DTYPES)
+    backend = common.get("backend", "auto")
+    check_choice("backend", backend, ("auto", *NAMES))
+    shift, inplace = common.get("shift", False), common.get("inplace_backward", False)
+    if shift not in (False, True) or inplace not in (False, True):
+        raise TypeError(
+            f"shift and inplace_backward are True or False, got {shift!r}, {inplace!r}."
+        )
+
+    targets = labels.reshape(-1).long()
+    live = _live(labels, targets, common.get("ignore_index", -100), common.get("mask"))
+    length = labels.shape[-1] if labels.ndim else 1
+    cu_seqlens, offsets, owner = common.get("cu_seqlens"), None, None
+    if cu_seqlens is None:
+        count = 1
+        for size in labels.shape[:-1]:
+            count *= size
+        if shift:
+            live.view(count, length)[:, :1].fill_(False)
+    else:
+        offsets, intact = _offsets(cu_seqlens, labels)
+        count = offsets.shape[0] - 1
+        positions = torch.arange(targets.shape[0], device=labels.device)
+        owner = torch.searchsorted(offsets[1:], positions, right=True)
+        if shift:
+            live = live & (positions != offsets[owner])
+        targets = torch.where(intact, targets, -1)
+
+    temperature = common.get("temperature", 1.0)
+    if isinstance(temperature, Tensor):
+        temperature = _temperatures(temperature, count, labels.device)
+        if owner is None:
+            temperature = temperature[:, None].expand(count, length).reshape(-1)
+        else:
+            temperature = temperature[owner]
+    else:
+        temperature = check_number("temperature", temperature, above=0)
+    targets = torch.where(live, targets, IGNORED)
+    return Tokens(
+        labels.shape,
+        targets,
+        live,
+        count,
+        offsets,
+        owner,
+        int(shift),
+        temperature,
+        backend,
+        inplace,
+    )
+
+
+def _live(labels: Tensor, targets: Tensor, ignore_index: int, mask: Tensor | None) -> Tensor:
+    if not isinstance(ignore_index, int):
+        raise TypeError(f"ignore_index must be an integer, got {ignore_index!r}.")
+    live = targets != ignore_index
+    if mask is None:
+        return live
+    check_tensor("mask", mask, None, labels.device)
+    if mask.shape != labels.shape:
+        raise ValueError(
+            f"mask has shape {list(mask.shape)} but labels has shape {list(labels.shape)}; "
+            "they must be equal."
+        )
+    return live.logical_and(mask.reshape(-1))
+
+
+def _offsets(cu_seqlens: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """Offsets that are safe to index with, and whether they are the ones given."""
+    check_tensor("cu_seqlens", cu_seqlens, INTEGER_DTYPES, labels.device)
+    total = labels.numel()
+    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] < (2 if total else 1):
+        raise ValueError(
+            f"cu_seqlens has shape {list(cu_seqlens.shape)}; expected [sequences + 1]."
+        )
+    offsets = cu_seqlens.long().clamp(0, total)
+    offsets[:1].fill_(0)
+    offsets[-1:].fill_(total)
+    offsets = offsets.cummax(0).values
+    intact = (offsets == cu_seqlens).all()
+    if readable(cu_seqlens) and not intact:
+        raise ValueError(
+            f"cu_seqlens must rise from 0 to the number of labels, {total}; got {cu_seqlens}."
+        )
+    return offsets, intact
+
+
+def _temperatures(temperature: Tensor, count: int, device: torch.device) -> Tensor:
+    check_tensor("temperature", temperature, device=device)
+    if temperature.ndim != 0 and temperature.shape != (count,):
+        raise ValueError(
+            f"temperature has shape {list(temperature.shape)}; expected a number, or one for each "
+            f"sequence: [{count}]."
+        )
+    if temperature.requires_grad and torch.is_grad_enabled():
+        raise ValueError("temperature gets no gradient; detach it, or divide the hidden states.")
+    return positive_or_nan("temperature", temperature).expand(count)

@@ -1,0 +1,48 @@
+"""What the fused epilogues share: when one applies, and its derivative."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastalign.backends.registry import select
+from fastalign.logprobs.library import refuse_second_derivative
+from fastalign.losses.batch import Batch
+
+
+def can_fuse(batch: Batch, logprobs: Tensor, epilogue: type) -> bool:
+    """Whether the call's backend implements `epilogue`, and has anything to do.
+
+    `torch.compile` fuses the plain objective by itself, so it gets that.
+    """
+    if torch.compiler.is_compiling():
+        return False
+    backend = select(batch.tokens.backend, logprobs.device, logprobs.dtype)
+    return isinstance(backend, epilogue) and logprobs.numel() > 0
+
+
+def save_derivatives(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
+    """For an operator that returns `(total, terms, *derivatives)`.
+
+    The derivatives are those of `total` by the first inputs. They stay differentiable outputs, so
+    that a second derivative arrives at `scale_derivatives` and is refused.
+    """
+    ctx.input_count = len(inputs)
+    ctx.save_for_backward(*output[2:])
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def scale_derivatives(
+    ctx: Any, grad_total: Tensor | None, _: Tensor | None, *second: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    """The backward that goes with `save_derivatives`."""
+    if any(grad is not None for grad in second):
+        refuse_second_derivative()
+    gradients: list[Tensor | None] = [None] * ctx.input_count
+    for index, derivative in enumerate(ctx.saved_tensors):
+        if grad_total is not None and ctx.needs_input_grad[index]:
+            gradients[index] = derivative * grad_total
+    return tuple(gradients)

@@ -1,0 +1,1 @@
+"""Adapters for other libraries: `hf`, `trl` and `verl`. Each is imported only on request."""

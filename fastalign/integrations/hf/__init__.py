@@ -1,0 +1,144 @@
+"""Per-token log-probs of any Transformers causal LM, without its logits being built."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from fastalign import TokenStats
+from fastalign.integrations.hf.modules import find_language_model, without_replication
+from fastalign.integrations.hf.packing import check_separation, sequence_starts
+from fastalign.integrations.hf.scoring import Request, head_of, score
+
+__all__ = ["ModelStats", "token_logprobs", "token_stats"]
+
+_REFUSED = {
+    "logits_to_keep": "set the labels of unwanted positions to -100, which costs nothing",
+    "shift_labels": "pass unshifted labels",
+    "num_items_in_batch": "pass it to the loss, as normalizer",
+    "mask": "set the labels of masked positions to -100",
+    "cu_seqlens": "pass position_ids that restart here, and cu_seqlens to the loss",
+    "ignore_index": "labels use -100, as in Transformers",
+    "shift": "labels are always shifted here; pass shift=True to the loss",
+    "return_dict": "leave it out",
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelStats(TokenStats):
+    """A `TokenStats`, and more from the same forward.
+
+    Attributes:
+        hidden: `[B, T, H]`, the head's input, differentiable. It is not shifted:
+            `hidden[:, t - 1]` scores `labels[:, t]`.
+        aux_loss: A mixture-of-experts model's own balance loss, with `output_router_logits=True`.
+            Add it to your loss, weighted.
+        router_logits: The routers' logits by layer, with `output_router_logits=True`.
+    """
+
+    hidden: Tensor
+    aux_loss: Tensor | None = None
+    router_logits: tuple[Tensor, ...] | None = None
+
+
+def token_logprobs(
+    model: nn.Module,
+    input_ids: Tensor | None,
+    labels: Tensor,
+    *,
+    temperature: float | Tensor = 1.0,
+    backend: str = "auto",
+    cache_bytes: int | None = None,
+    **model_kwargs: Any,
+) -> Tensor:
+    """`[B, T]`: the log-prob of each label given the tokens before it. See `token_stats`."""
+    return token_stats(
+        model,
+        input_ids,
+        labels,
+        outputs=(),
+        temperature=temperature,
+        backend=backend,
+        cache_bytes=cache_bytes,
+        **model_kwargs,
+    ).logprobs
+
+
+def token_stats(
+    model: nn.Module,
+    input_ids: Tensor | None,
+    labels: Tensor,
+    *,
+    outputs: Sequence[str] = ("entropy",),
+    temperature: float | Tensor = 1.0,
+    backend: str = "auto",
+    cache_bytes: int | None = None,
+    **model_kwargs: Any,
+) -> ModelStats:
+    """Run `model`, with `fastalign.token_stats` in place of its head.
+
+    The first call for a model runs one more forward, without gradients, to learn and verify what
+    the model does around its head.
+
+    Args:
+        model: A Transformers causal LM, with its wrappers (DDP, FSDP2, DeepSpeed, PEFT) on.
+        input_ids: `[B, T]`, or None with `inputs_embeds`.
+        labels: `[B, T]`, unshifted and -100 where ignored, as Transformers takes them.
+        outputs: The statistics wanted beside the log-probs, as in `fastalign.token_stats`.
+        temperature: A number or one per row. Do not give it to the loss again.
+        backend: As in `fastalign.token_stats`.
+        cache_bytes: As in `LazyLogits`.
+        **model_kwargs: For the model's forward: `attention_mask`, `pixel_values` and so on. For a
+            packed batch, `position_ids` that restart and no `attention_mask`.
+
+    Returns:
+        Statistics that line up with `labels`, so a loss takes them with `shift=True`. Ignored
+        positions and each sequence's first one hold 0.
+
+    Raises:
+        NotImplementedError: If the model's head cannot be reproduced. The message gives the cause.
+    """
+    language_model = find_language_model(model)
+    _check_arguments(input_ids, labels, model_kwargs)
+    # With a cache, Transformers would not look for packed sequences.
+    inputs = {"input_ids": input_ids, "use_cache": False, **model_kwargs}
+    alone = without_replication(model)
+    head = head_of(language_model, alone, inputs)
+    if (starts := sequence_starts(inputs, labels)) is not None:
+        check_separation(language_model, alone, inputs, starts)
+        labels = labels.masked_fill(starts, -100)
+    request = Request(
+        labels,
+        outputs,
+        temperature,
+        backend,
+        cache_bytes=cache_bytes,
+        virtual_tokens=_virtual_tokens(model),
+    )
+    values, output = score(language_model, head, model, inputs, request)
+    extras = {name: getattr(output, name, None) for name in ("aux_loss", "router_logits")}
+    return ModelStats(**values, **extras)
+
+
+def _check_arguments(input_ids: Tensor | None, labels: Tensor, kwargs: dict[str, Any]) -> None:
+    for name, advice in _REFUSED.items():
+        if name in kwargs:
+            raise TypeError(f"{name} is not supported here: {advice}")
+    if kwargs.get("use_cache"):
+        raise TypeError("use_cache=True is not supported here: no cache is returned")
+    if not isinstance(labels, Tensor):
+        raise TypeError(f"labels must be a tensor of shape [B, T], got {type(labels).__name__}")
+    if labels.dim() != 2:
+        raise ValueError(f"labels must have shape [B, T], got {tuple(labels.shape)}")
+    if input_ids is None and kwargs.get("inputs_embeds") is None:
+        raise ValueError("input_ids is None and there are no inputs_embeds: give one of them")
+
+
+def _virtual_tokens(model: nn.Module) -> int:
+    for module in model.modules():
+        if hasattr(type(module), "active_peft_config"):
+            return getattr(module.active_peft_config, "num_virtual_tokens", None) or 0
+    return 0

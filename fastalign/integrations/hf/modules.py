@@ -1,0 +1,131 @@
+"""Finding a model's head under its wrappers, and stepping into a module's call."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from transformers import PreTrainedModel
+
+
+def refusal(model: nn.Module, cause: str) -> NotImplementedError:
+    return NotImplementedError(
+        f"fastalign cannot score {type(model).__name__} without building its logits: {cause}. "
+        "Call the model yourself and give its logits to fastalign, with shift=True."
+    )
+
+
+def find_language_model(model: nn.Module) -> PreTrainedModel:
+    """The Transformers model inside DDP, FSDP, DeepSpeed, PEFT or `torch.compile` wrappers."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a Transformers causal LM, got {type(model).__name__}")
+    for module in model.modules():
+        if isinstance(module, nn.DataParallel):
+            raise NotImplementedError(
+                "nn.DataParallel copies the model on every call, which fastalign cannot follow. "
+                "Use DistributedDataParallel."
+            )
+        if isinstance(module, PreTrainedModel):
+            if getattr(module.config, "is_encoder_decoder", False):
+                raise NotImplementedError(
+                    f"{type(module).__name__} is an encoder-decoder model, and a causal LM was "
+                    "expected. Give its logits to fastalign, with shift=False."
+                )
+            return module
+    raise TypeError(
+        f"model must be a Transformers causal LM or wrap one, got {type(model).__name__}. "
+        "For other models, use fastalign.LazyLogits(hidden, head.weight)."
+    )
+
+
+def without_replication(model: nn.Module) -> nn.Module:
+    """`model` without DDP around it, so that a forward on one rank alone waits for no other."""
+    model = getattr(model, "_orig_mod", model)
+    return model.module if isinstance(model, DistributedDataParallel) else model
+
+
+def find_projections(model: PreTrainedModel) -> list[nn.Linear]:
+    """The linear layers that may project to the vocabulary. Each forward calls one of them."""
+    head = model.get_output_embeddings()
+    if head is None:
+        raise TypeError(
+            f"{type(model).__name__} has no language-model head (get_output_embeddings() is None). "
+            "Load the model with AutoModelForCausalLM."
+        )
+    layers = [head]
+    if hasattr(head, "modules_to_save"):
+        layers = [head.original_module, *head.modules_to_save.values()]
+    for layer in layers:
+        if hasattr(layer, "base_layer") or hasattr(layer, "token_adapter"):
+            raise refusal(
+                model,
+                "its head carries a PEFT adapter (LoRA on the head, or trainable tokens); list "
+                "the head in modules_to_save instead",
+            )
+        if type(layer).forward is not nn.Linear.forward:
+            name = f"{type(layer).__module__}.{type(layer).__name__}"
+            raise refusal(model, f"its head is a {name}, not a plain torch.nn.Linear")
+    return layers
+
+
+@contextmanager
+def intercepted(modules: list[nn.Module], replacement: Callable[..., Any]) -> Iterator[None]:
+    """Run `replacement(module, original_forward, *args, **kwargs)` as each module's forward.
+
+    The modules' hooks still run around it, so FSDP and DeepSpeed have gathered the weights. Other
+    threads (one that generates, say) keep the original forward.
+    """
+    with ExitStack() as stack:
+        for module in modules:
+            # Accelerate's device hooks are not module hooks: they wrap `_old_forward` in a partial.
+            hooked = hasattr(module, "_old_forward") and isinstance(
+                module.forward, functools.partial
+            )
+            name = "_old_forward" if hooked else "forward"
+            original = getattr(module, name)
+            if name in vars(module):
+                stack.callback(setattr, module, name, original)
+            else:
+                stack.callback(delattr, module, name)
+            setattr(module, name, _on_this_thread(module, original, replacement))
+        yield
+
+
+def _on_this_thread(
+    module: nn.Module, original: Callable[..., Any], replacement: Callable[..., Any]
+) -> Callable[..., Any]:
+    thread = threading.get_ident()
+
+    @torch.compiler.disable
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if threading.get_ident() != thread:
+            return original(*args, **kwargs)
+        return replacement(module, original, *args, **kwargs)
+
+    return forward
+
+
+@contextmanager
+def undisturbed(model: nn.Module) -> Iterator[None]:
+    """For an extra forward that leaves no trace: no graph, compilation or change of state."""
+    modes = [(module, module.training) for module in model.modules()]
+    gpus = {p.device.index for p in model.parameters() if p.is_cuda}
+    try:
+        for module, _ in modes:
+            module.training = False
+        # Some models draw their layer-drop numbers in evaluation too.
+        with (
+            torch.random.fork_rng(devices=gpus),
+            torch.no_grad(),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            yield
+    finally:
+        for module, training in modes:
+            module.training = training

@@ -1,0 +1,131 @@
+"""One forward of a model, with fastalign's primitive in place of the head's projection."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, fields
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Replicate
+from transformers import Cache, PreTrainedModel
+
+import fastalign
+from fastalign.integrations.hf.head import Head, learn_head, local, whole
+from fastalign.integrations.hf.modules import find_projections, intercepted, refusal
+from fastalign.integrations.hf.relay import Relay
+
+
+@dataclass(frozen=True)
+class Request:
+    """What to compute inside the head. The options are those of `fastalign.token_stats`."""
+
+    labels: Tensor
+    outputs: Sequence[str]
+    temperature: float | Tensor
+    backend: str
+    shift: bool = True
+    cache_bytes: int | None = None
+    virtual_tokens: int = 0
+    """Positions that prompt tuning puts before those of `labels`."""
+    float32: bool = False
+    """Project in float32 whatever the dtypes and autocast say."""
+
+
+@dataclass
+class Knowledge:
+    """What has been learnt about one model. It is kept off the model, which may get pickled."""
+
+    lock: threading.RLock = field(default_factory=threading.RLock)
+    heads: dict[Hashable, Head] = field(default_factory=dict)
+    separates_sequences: dict[Hashable, bool] = field(default_factory=dict)
+
+
+_knowledge: WeakKeyDictionary[nn.Module, Knowledge] = WeakKeyDictionary()
+
+
+def knowledge_of(model: PreTrainedModel) -> Knowledge:
+    return _knowledge.setdefault(model, Knowledge())
+
+
+def head_of(model: PreTrainedModel, call: Callable[..., Any], inputs: dict[str, Any]) -> Head:
+    """The model's head, learnt from `call(**inputs)` on first use."""
+    known = knowledge_of(model)
+    # Inference mode hides trainable parameters, so what it shows does not carry over to training.
+    key = find_projections(model)[0].out_features, torch.is_inference_mode_enabled()
+    with known.lock:
+        if key not in known.heads:
+            if any(isinstance(value, Cache) for value in inputs.values()):
+                # A forward would extend the cache (prefix tuning has one), and masks count it in.
+                inputs = {name: inputs.get(name) for name in ("input_ids", "inputs_embeds")}
+            known.heads[key] = learn_head(model, lambda: call(**inputs))
+        return known.heads[key]
+
+
+def score(
+    model: PreTrainedModel,
+    head: Head,
+    call: Callable[..., Any],
+    inputs: dict[str, Any],
+    request: Request,
+) -> tuple[dict[str, Tensor], Any]:
+    """Run `call(**inputs)`, which calls `model` through its wrappers.
+
+    Returns:
+        The computed fields of `TokenStats` and `hidden`, by name, and the model's output, whose
+        `logits` mean nothing.
+    """
+    relay = Relay()
+    wants_gradient = torch.is_grad_enabled()
+    calls = 0
+
+    def project(layer: nn.Linear, forward: Any, hidden: Tensor) -> Tensor:
+        nonlocal calls
+        calls += 1
+        if wants_gradient and not torch.is_grad_enabled():
+            raise refusal(model, "its head runs without gradients, as in a reentrant checkpoint")
+        baton = relay.send(_statistics(layer, head, whole(hidden), request), like=hidden)
+        if isinstance(hidden, DTensor):  # tensor parallelism's output hook expects one back
+            mesh = hidden.device_mesh
+            return DTensor.from_local(baton, mesh, [Replicate()] * mesh.ndim)
+        return baton
+
+    with knowledge_of(model).lock, intercepted(find_projections(model), project):
+        output = call(**inputs)
+    if calls != 1:
+        raise refusal(model, f"its forward called the head {calls} times, not once")
+    if not isinstance(getattr(output, "logits", None), Tensor):
+        raise refusal(model, "a wrapper around it does not return its `logits`")
+    return relay.receive(local(output.logits)), output
+
+
+def _statistics(
+    layer: nn.Linear, head: Head, hidden: Tensor, request: Request
+) -> dict[str, Tensor]:
+    labels, temperature = request.labels.to(hidden.device), request.temperature
+    if isinstance(temperature, Tensor):
+        temperature = temperature.to(hidden.device)
+    if request.virtual_tokens and hidden.shape[1] == request.virtual_tokens + labels.shape[1]:
+        hidden = hidden[:, request.virtual_tokens :]
+    if hidden.shape[:2] != labels.shape:
+        raise ValueError(
+            f"labels have shape {tuple(labels.shape)}, but the model's head got "
+            f"{tuple(hidden.shape[:2])} positions. Give one label per position, unshifted."
+        )
+    with torch.autocast(hidden.device.type, enabled=False) if request.float32 else nullcontext():
+        states = hidden.float() if request.float32 else hidden
+        logits = head.logits(states, layer.weight, layer.bias, request.cache_bytes)
+    stats = fastalign.token_stats(
+        logits,
+        labels,
+        outputs=request.outputs,
+        shift=request.shift,
+        temperature=temperature,
+        backend=request.backend,
+    )
+    values = {item.name: getattr(stats, item.name) for item in fields(stats)}
+    return {name: value for name, value in values.items() if value is not None} | {"hidden": hidden}

@@ -1,0 +1,48 @@
+"""Every call into `torch.cuda` that the GPU backends make. On ROCm these reach HIP.
+
+Each function also takes the CPU and the meta device, where the kernels are emulated or only
+compiled, and then answers as for one device with one stream.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+import torch
+
+
+def guard(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    """Makes `device` current. A launch goes to the current device, wherever its tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
+
+
+def stream(device: torch.device) -> int:
+    """The handle of the caller's current stream on `device`."""
+    return torch.cuda.current_stream(device).cuda_stream if device.type == "cuda" else 0
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether that stream is recording a graph, in which case nothing may wait for it."""
+    if device.type != "cuda":
+        return False
+    with guard(device):
+        return torch.cuda.is_current_stream_capturing()
+
+
+def is_amd() -> bool:
+    """Whether torch's "cuda" devices are AMD's."""
+    return torch.version.hip is not None
+
+
+def capability(device: torch.device) -> tuple[int, int]:
+    """An NVIDIA card's compute capability, such as `(9, 0)`; `(0, 0)` for what is no card."""
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+
+
+def allows_tf32() -> bool:
+    """Whether torch's own float32 matmuls may round their operands to TF32."""
+    matmul = torch.backends.cuda.matmul
+    # From torch 2.9 on, reading `allow_tf32` raises once `fp32_precision` has been set.
+    precision = getattr(matmul, "fp32_precision", None)
+    return matmul.allow_tf32 if precision is None else precision == "tf32"

@@ -1,0 +1,67 @@
+import pytest
+import torch
+
+from fastalign.backends import blas, gpu
+from fastalign.backends.blas import BlasSlabKernels, Support
+from fastalign.backends.interface import Rows, Slab
+from tests.backends.cpu_blas import cuda_matmuls_on_cpu
+
+
+class Matmuls(BlasSlabKernels):
+    forward = gradient = None
+
+
+def rows_of(hidden):
+    count = len(hidden)
+    return Rows(hidden, hidden.new_zeros(count).long(), hidden.new_ones(count).float(), 1.0, 0.0)
+
+
+@pytest.mark.parametrize("support", Support)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("count", [5, 64])
+def test_every_kind_of_torch_build_sums_in_float32(support, dtype, count):
+    # Integers, so that sums in float32 are exact and sums in half precision are not.
+    generator = torch.Generator().manual_seed(0)
+    hidden, weight, gradient = (
+        torch.randint(-60, 60, shape, generator=generator).to(dtype)
+        for shape in [(count, 8), (30, 8), (30, count)]
+    )
+    kernels = Matmuls(rows_of(hidden))
+    padded, plain = kernels.new_hidden_grad(), torch.zeros(count, 8)
+    wide, narrow, bias = torch.empty(30, 8), torch.empty(30, 8, dtype=dtype), torch.empty(30)
+    with cuda_matmuls_on_cpu(support):
+        if dtype != torch.float32:
+            assert blas.support(hidden.device, dtype) is support
+        for columns in (slice(0, 20), slice(20, 30)):
+            slab = Slab(columns.start, weight[columns], None)
+            kernels.gradient_buffer(slab)[:, :count] = gradient[columns]
+            kernels.add_hidden_grad(slab, padded)
+            kernels.add_hidden_grad(slab, plain)
+            kernels.write_weight_grad(wide[columns])
+            kernels.write_weight_grad(narrow[columns])
+            kernels.write_bias_grad(bias[columns])
+
+    hidden, weight, gradient = hidden.double(), weight.double(), gradient.double()
+    assert torch.equal(padded.double(), gradient.T @ weight)
+    assert torch.equal(plain, padded)
+    assert torch.equal(wide.double(), gradient @ hidden)
+    assert torch.equal(narrow, wide.to(dtype))
+    assert torch.equal(bias.double(), gradient.sum(1))
+
+
+@pytest.mark.parametrize(
+    ("count", "size", "width"),
+    [(1, 896, 16384), (8192, 4096, 8192), (100, 8192, 8192), (9000, 64, 6144), (2**20, 64, 2048)],
+)
+def test_a_slab_narrows_as_the_batch_grows(count, size, width):
+    assert blas.slab_width(rows_of(torch.empty(count, size, device="meta"))) == width
+
+
+def test_tf32_follows_torch():
+    before = torch.get_float32_matmul_precision()
+    try:
+        for precision, allowed in [("high", True), ("highest", False)]:
+            torch.set_float32_matmul_precision(precision)
+            assert gpu.allows_tf32() is allowed
+    finally:
+        torch.set_float32_matmul_precision(before)

@@ -1,0 +1,132 @@
+"""`--data`, read, tokenized and split by prompt into a training and a held-out part."""
+
+import hashlib
+import json
+import os
+import sys
+from argparse import Namespace
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from . import generated, layouts
+from .cells import BadRow
+from .files import Row, read_rows
+from .layouts import Plain, Sample, as_messages
+from .tokens import Encoder
+
+Group = list[Sample]  # completions of one prompt; a pair is [chosen, rejected]
+Item = TypeVar("Item", Sample, Group)
+
+
+def pairs(args: Namespace, encoder: Encoder) -> tuple[list[Group], list[Group]]:
+    return split(read(args, args.data, layouts.pair, encoder), args.held_out)
+
+
+def demonstrations(args: Namespace, encoder: Encoder) -> tuple[list[Sample], list[Sample]]:
+    return split(flatten(read(args, args.data, layouts.demonstrations, encoder)), args.held_out)
+
+
+def prompts(
+    args: Namespace, encoder: Encoder, *, answers: bool = True
+) -> tuple[list[Sample], list[Sample]]:
+    layout = layouts.question if answers else layouts.prompt_only
+    return split(flatten(read(args, args.data, layout, encoder, prompts_only=True)), args.held_out)
+
+
+def scored_groups(args: Namespace, encoder: Encoder) -> tuple[list[Group], list[Group]]:
+    """Rows with the same prompt form one group, wherever they stand in the file."""
+    groups: dict[str, Group] = {}
+    for sample in flatten(read(args, args.data, layouts.scored, encoder)):
+        groups.setdefault(json.dumps(sample.prompt), []).append(sample)
+    return split(list(groups.values()), args.held_out)
+
+
+def read(
+    args: Namespace,
+    source: str | None,
+    layout: Callable[[Row], Group],
+    encoder: Encoder,
+    *,
+    prompts_only: bool = False,
+) -> list[Group]:
+    """The samples of each row of `source`, or of the generated additions."""
+    encode = encoder.encode_prompt if prompts_only else encoder.encode
+    groups, encoder.shortened = [], 0
+    for row in read_rows(source, layouts.COLUMNS) if source else generated.additions():
+        try:
+            groups.append([encode(sample) for sample in layout(row)])
+        except BadRow as error:
+            if not args.skip_bad_rows:
+                raise SystemExit(f"{row.where}: {error} (--skip-bad-rows goes on)") from None
+            note(f"{row.where}: skipped: {error}")
+    if not groups:
+        raise SystemExit(f"{source}: no usable rows")
+    if encoder.shortened:
+        note(
+            f"{encoder.shortened} of {len(flatten(groups))} sequences were cut to "
+            f"--max-prompt-tokens {args.max_prompt_tokens} and "
+            f"--max-completion-tokens {args.max_completion_tokens}"
+        )
+    return groups
+
+
+def split(items: list[Item], held_out: int) -> tuple[list[Item], list[Item]]:
+    """Hold out up to `held_out` items, and at most a fifth, without dividing a prompt's items.
+
+    Prompts are taken in the order of their hashes, so the stages of a pipeline that read one file
+    hold out the same ones first, whatever their seeds.
+    """
+    keys = [_prompt_key(samples_of(item)[0]) for item in items]
+    room, held = min(held_out, len(items) // 5), set()
+    for key, size in sorted(Counter(keys).items()):
+        if size <= room:
+            held.add(key)
+            room -= size
+    return (
+        [item for item, key in zip(items, keys, strict=True) if key not in held],
+        [item for item, key in zip(items, keys, strict=True) if key in held],
+    )
+
+
+def write_pairs(path: Path, groups: list[Group]) -> None:
+    """Pairs with their scores and reference log-probs, in a layout that `--data` reads."""
+    with path.open("w", encoding="utf-8") as file:
+        for group in groups:
+            prompt = group[0].prompt
+            row: dict[str, object] = {} if isinstance(prompt, Plain) else {"prompt": prompt}
+            for side, sample in zip(("chosen", "rejected"), group, strict=True):
+                implicit = isinstance(prompt, Plain)
+                row[side] = f"{prompt}{sample.completion}" if implicit else sample.completion
+                row[f"score_{side}"] = sample.score
+                row[f"safety_{side}"] = sample.safety
+                row[f"ref_{side}_logps"] = sample.reference
+            filled = {name: value for name, value in row.items() if value is not None}
+            print(json.dumps(filled, ensure_ascii=False), file=file)
+
+
+def samples_of(item: Sample | Group) -> Group:
+    return item if isinstance(item, list) else [item]
+
+
+def flatten(groups: list[Group]) -> Group:
+    return [sample for group in groups for sample in group]
+
+
+def stack(groups: list[Group]) -> Group:
+    """Pairs as the preference losses take them: every chosen sample, then every rejected one."""
+    return [group[0] for group in groups] + [group[1] for group in groups]
+
+
+def note(message: str) -> None:
+    """Print once, however many processes there are."""
+    if os.environ.get("RANK", "0") == "0":
+        print(message, file=sys.stderr)
+
+
+def _prompt_key(sample: Sample) -> bytes:
+    """A conversation goes by its first user turn, so that its later turns stay with it."""
+    turns = as_messages(sample.prompt or sample.completion, "user")
+    first = next((turn for turn in turns if turn["role"] == "user"), turns[0])
+    return hashlib.sha256(first["content"].encode()).digest()

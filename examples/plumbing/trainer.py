@@ -1,0 +1,261 @@
+"""The optimization loop: batches, accumulation, several processes, logging and resuming."""
+
+import contextlib
+import math
+import sys
+import zlib
+from argparse import Namespace
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Protocol
+
+import torch
+from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate.utils import gather_object
+from torch import Tensor
+from tqdm import tqdm
+
+from .data import Item, flatten, note, samples_of
+from .models import Model
+from .run import HELD_OUT, Run
+
+Metrics = Mapping[str, Tensor | float]
+#: `objective(items, normalizer=..., **tensors)` returns a loss and its metrics.
+Objective = Callable[..., tuple[Tensor, Metrics]]
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> dict[str, Any]: ...
+    def load_state_dict(self, state: dict[str, Any]) -> None: ...
+
+
+class Trainer:
+    """Call `trainer.model` where a gradient is needed: it is the model, wrapped for DDP.
+
+    Args:
+        shown: The metrics for the progress bar and for the held-out report.
+        keep: More state for checkpoints to hold, one copy for each process.
+    """
+
+    def __init__(
+        self, args: Namespace, model: Model, shown: tuple[str, ...], keep: Stateful | None = None
+    ) -> None:
+        self.accelerator = accelerator = Accelerator(
+            cpu=not torch.accelerator.is_available(),
+            mixed_precision="no",  # the model autocasts by itself, also where it is not wrapped
+            gradient_accumulation_steps=1,
+            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
+        )
+        kind = accelerator.distributed_type.value
+        if kind != "NO" and not kind.startswith("MULTI_"):
+            raise SystemExit(f"the examples replicate the model (DDP); accelerate asks for {kind}")
+        self.rank, self.processes = accelerator.process_index, accelerator.num_processes
+        if args.batch_size % self.processes:
+            raise SystemExit(
+                f"--batch-size {args.batch_size} cannot be shared by {self.processes} processes"
+            )
+        self.args, self.shown, self.keep = args, shown, keep
+        self.device, self.run = accelerator.device, Run(args)
+        self.unwrapped, self.model = model, accelerator.prepare(model)
+        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        self.optimizer = torch.optim.AdamW(
+            self.parameters.values(), args.lr, weight_decay=0.0, fused=True
+        )
+        self._logged: dict[str, list[tuple[float, float]]] = defaultdict(list)
+        self._loss = 0.0
+
+    def steps(
+        self, train: list[Item], held_out: list[Item], evaluate: Callable[[list[Item]], None]
+    ) -> Iterator[list[Item]]:
+        """Yield this process's share of each step's batch. After the last one, save the model.
+
+        `evaluate` gets this process's share of `held_out`, and reports through `log` or `measure`.
+        """
+        args = self.args
+        total = args.steps or math.ceil(args.epochs * len(train) / args.batch_size)
+        tokens = [(s.prompt_ids, s.completion_ids) for s in flatten(list(map(samples_of, train)))]
+        setup = {"data": zlib.crc32(repr(tokens).encode()), "number of processes": self.processes}
+        note(f"{len(train)} to train on, {len(held_out)} held out; {self.device}, {args.precision}")
+        if args.resume:
+            done = self._resume(setup)
+        else:
+            done = 0
+            self._evaluate(0, held_out, evaluate)
+        with tqdm(total=total, initial=done, unit="step", disable=self.rank > 0) as bar:
+            for step in range(done + 1, total + 1):
+                # Everything random follows from the step's number, so resuming needs no RNG state.
+                torch.manual_seed(zlib.crc32(f"{args.seed} {step} {self.rank}".encode()))
+                warmup = math.ceil(total / 10)
+                lr = args.lr * min(step / warmup, (total + 1 - step) / (total + 1 - warmup))
+                self.optimizer.param_groups[0]["lr"] = lr
+                yield self._batch(train, step)[self.rank :: self.processes]
+                self.log({"lr": lr})
+                bar.set_postfix_str(self._summary(self._flush(step)), refresh=False)
+                bar.update()
+                if step == total or (args.eval_every and step % args.eval_every == 0):
+                    self._evaluate(step, held_out, evaluate)
+                if step < total and step % args.save_every == 0:
+                    self._save_checkpoint(step, setup)
+        self._finish()
+
+    def update(
+        self,
+        objective: Objective,
+        items: list[Item],
+        count: Callable[[list[Item]], float] = len,
+        **tensors: Tensor | None,
+    ) -> None:
+        """Accumulate the gradient of `objective` over `items`, clip it and take one step."""
+        self.accumulate(objective, items, count, last=True, **tensors)
+        norm = self.accelerator.clip_grad_norm_(self.parameters.values(), self.args.max_grad_norm)
+        if not norm.isfinite():
+            raise SystemExit(f"the gradient's norm is {norm.item()}: try a lower --lr")
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        self.log({"loss": self._loss, "grad_norm": norm})
+        self._loss = 0.0
+
+    def accumulate(
+        self,
+        objective: Objective,
+        items: list[Item],
+        count: Callable[[list[Item]], float] = len,
+        last: bool = False,
+        **tensors: Tensor | None,
+    ) -> None:
+        """Add to the gradient, one micro-batch at a time.
+
+        Args:
+            count: What the loss is a mean over. Each micro-batch is divided by the whole batch's
+                count, so the gradient is the same however the batch is cut up.
+            tensors: `[items]` or `[items, C]`; the objective gets its micro-batch's part of each.
+        """
+        # DDP averages over the processes, so each divides by its share of the total.
+        normalizer = sum(self.gather([count(items)])) / self.processes
+        pieces = list(self._micro_batches(items, tensors))
+        for number, (piece, parts) in enumerate(pieces, 1):
+            sync = last and number == len(pieces)
+            with contextlib.nullcontext() if sync else self.accelerator.no_sync(self.model):
+                loss, metrics = objective(piece, normalizer=normalizer, **parts)
+                self.accelerator.backward(loss)
+            self._loss += loss.item()
+            self.log(metrics, count(piece))
+
+    def measure(
+        self, objective: Objective, items: list[Item], count: Callable[[list[Item]], float] = len
+    ) -> None:
+        """Log the loss and the metrics of `objective` on `items`."""
+        for piece, _ in self._micro_batches(items, {}):
+            loss, metrics = objective(piece, normalizer=count(piece))
+            self.log({"loss": loss, **metrics}, count(piece))
+
+    def log(self, metrics: Metrics, weight: float = 1.0) -> None:
+        """A step reports the weighted mean of what was logged during it, over all processes."""
+        for name, value in metrics.items():
+            self._logged[name].append((float(value), weight))
+
+    def gather(self, values: list[Any]) -> list[Any]:
+        """Every process's `values`, joined in the order of the ranks."""
+        return list(gather_object(values))
+
+    def map(self, function: Callable[[list[Item]], list[float]], items: list[Item]) -> list[float]:
+        """One number for each of `items`, with the work shared among the processes."""
+        results: list[tuple[int, float]] = []
+        mine = range(self.rank, len(items), self.processes)
+        size = 4 * self.args.micro_batch_size
+        for start in tqdm(range(0, len(mine), size), "scoring", leave=False, disable=self.rank > 0):
+            index = mine[start : start + size]
+            results += zip(index, function([items[i] for i in index]), strict=True)
+        return [value for _, value in sorted(self.gather(results))]
+
+    def _batch(self, train: list[Item], step: int) -> list[Item]:
+        """A window on an endless run of shuffled epochs, so every batch is full."""
+        size = self.args.batch_size
+        epoch, start = divmod((step - 1) * size, len(train))
+        batch: list[Item] = []
+        while len(batch) < size:
+            order = torch.Generator().manual_seed(zlib.crc32(f"{self.args.seed} {epoch}".encode()))
+            index = torch.randperm(len(train), generator=order)[start : start + size - len(batch)]
+            batch += [train[i] for i in index.tolist()]
+            epoch, start = epoch + 1, 0
+        return batch
+
+    def _micro_batches(
+        self, items: list[Item], tensors: dict[str, Tensor | None]
+    ) -> Iterator[tuple[list[Item], dict[str, Tensor | None]]]:
+        """Items of like length go together, which saves padding."""
+        groups = [samples_of(item) for item in items]
+        order = sorted(range(len(items)), key=lambda i: max(s.length for s in groups[i]))
+        size = max(1, self.args.micro_batch_size // max(map(len, groups), default=1))
+        for start in range(0, len(items), size):
+            index = order[start : start + size]
+            width = max(len(sample.completion_ids) for i in index for sample in groups[i])
+            parts = {
+                name: t if t is None else t[index, :width] if t.ndim == 2 else t[index]
+                for name, t in tensors.items()
+            }
+            yield [items[i] for i in index], parts
+
+    def _flush(self, step: int, prefix: str = "") -> dict[str, float]:
+        merged = defaultdict(list)
+        for name, entries in self.gather(list(self._logged.items())):
+            merged[name] += entries
+        self._logged.clear()
+        metrics = {}
+        for name, entries in merged.items():
+            if extreme := {"min": min, "max": max}.get(name.rpartition("/")[2]):
+                metrics[name] = extreme(value for value, _ in entries)
+            elif total := sum(weight for _, weight in entries):
+                metrics[name] = sum(value * weight for value, weight in entries) / total
+        if self.rank == 0:
+            self.run.record(step, {prefix + name: value for name, value in metrics.items()})
+        return metrics
+
+    def _summary(self, metrics: dict[str, float]) -> str:
+        return ", ".join(f"{name} {metrics[name]:.3g}" for name in self.shown if name in metrics)
+
+    def _evaluate(
+        self, step: int, held_out: list[Item], evaluate: Callable[[list[Item]], None]
+    ) -> None:
+        if not held_out:
+            return
+        if mine := held_out[self.rank :: self.processes]:
+            with torch.no_grad():
+                evaluate(mine)
+        metrics = self._flush(step, HELD_OUT)
+        if self.rank == 0:
+            tqdm.write(f"held out, step {step}: {self._summary(metrics)}")
+            sys.stdout.flush()
+
+    def _save_checkpoint(self, step: int, setup: dict[str, int]) -> None:
+        kept = self.gather([self.keep.state_dict() if self.keep else None])
+        if self.rank == 0:
+            weights = {name: p.detach() for name, p in self.parameters.items()}
+            state = {"weights": weights, "optimizer": self.optimizer.state_dict(), "kept": kept}
+            self.run.save_checkpoint({"step": step, "setup": setup, **state})
+            self.run.plot()
+
+    def _resume(self, setup: dict[str, int]) -> int:
+        state = self.run.load_checkpoint()
+        for name, value in setup.items():
+            if state["setup"][name] != value:
+                raise SystemExit(f"cannot resume {self.run.path}: the {name} has changed")
+        with torch.no_grad():
+            for name, parameter in self.parameters.items():
+                parameter.copy_(state["weights"][name])
+        self.optimizer.load_state_dict(state["optimizer"])
+        if self.keep:
+            self.keep.load_state_dict(state["kept"][self.rank])
+        if self.rank == 0:
+            self.run.rewind(state["history"])
+        return int(state["step"])
+
+    def _finish(self) -> None:
+        if self.rank == 0:
+            path = self.run.path
+            self.run.plot()
+            self.unwrapped.save(path / "model.partial")
+            (path / "model.partial").rename(path / "model")
+            (path / "checkpoint.pt").unlink(missing_ok=True)
+            print(f"Saved model/, metrics.jsonl and curves.png in {path}")
+        self.accelerator.end_training()

@@ -1,0 +1,35 @@
+import pytest
+import torch
+
+from tests.targets import all_targets
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--target",
+        action="append",
+        default=[],
+        help="run the tests that take a backend on this one only (see tests/targets.py)",
+    )
+
+
+def pytest_generate_tests(metafunc):
+    if "target" not in metafunc.fixturenames:
+        return
+    known = {target.id: target for target in all_targets()}
+    asked = metafunc.config.getoption("--target")
+    if unknown := set(asked) - set(known):
+        raise pytest.UsageError(f"no target {sorted(unknown)} here; there are {sorted(known)}")
+    chosen = asked or [name for name, target in known.items() if not target.on_request]
+    metafunc.parametrize("target", [known[name] for name in chosen], ids=chosen, indirect=True)
+
+
+@pytest.fixture
+def target(request):
+    with request.param.activate():
+        yield request.param
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)

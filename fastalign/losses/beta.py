@@ -53,25 +53,24 @@ class DynamicBeta:
 Beta = float | Tensor | DynamicBeta
 
 
-def check_beta(beta: Beta, batch: Batch) -> Tensor | None:
-    """Checks `beta`, and returns its `[pairs]` margins or values; None for a number."""
-    pairs = batch.pair_count()
+def check_beta(beta: Beta, batch: Batch, count: int) -> Tensor | None:
+    """Checks `beta`, and returns its `[count]` margins or values; None for a number."""
     if isinstance(beta, DynamicBeta):
-        return batch.vector("margin", beta.margin, pairs, beta.margin.dtype).detach()
+        return batch.vector("margin", beta.margin, count, beta.margin.dtype).detach()
     if isinstance(beta, Tensor):
-        values = beta.expand(pairs) if beta.ndim == 0 else beta
-        return positive_or_nan("beta", batch.vector("beta", values, pairs, beta.dtype))
+        values = beta.expand(count) if beta.ndim == 0 else beta
+        return positive_or_nan("beta", batch.vector("beta", values, count, beta.dtype))
     check_number("beta", beta, above=0)
     return None
 
 
-def beta_values(beta: Beta, per_pair: Tensor | None, like: Tensor) -> Tensor:
+def beta_values(beta: Beta, given: Tensor | None, like: Tensor) -> Tensor:
     """β in the shape and type of `like`, from what `check_beta` returned."""
-    if per_pair is None:
+    if given is None:
         assert not isinstance(beta, DynamicBeta)
         return torch.ones_like(like) * beta
-    per_pair = per_pair.to(like.dtype)
+    given = given.to(like.dtype)
     if not isinstance(beta, DynamicBeta):
-        return per_pair
-    margin = per_pair.abs() if beta.negative == "abs" else per_pair
+        return given
+    margin = given.abs() if beta.negative == "abs" else given
     return dynamic_beta(margin, beta.base, beta.w, beta.k)

@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from fastalign.backends.pair_epilogue import PairEpilogue, PairTerm
-from fastalign.logprobs.checks import check_choice, check_number
+from fastalign.backends.pair_epilogue import PairEpilogue
+from fastalign.logprobs.stats import TokenStats
 from fastalign.logprobs.tokens import Common
 from fastalign.losses.batch import Batch, LossOutput, Source, check_normalizer, divide
-from fastalign.losses.beta import Beta, DynamicBeta, beta_values, check_beta
+from fastalign.losses.beta import Beta, beta_values, check_beta
+from fastalign.losses.dpo_variant import DISCOPOP_TAU, F_ALPHA, Variant, check_variant, parse_mix
 from fastalign.losses.fused import can_fuse
-from fastalign.losses.pair_op import FUSED_TYPES, fused_pair_terms
-from fastalign.objectives import dpo as objective
+from fastalign.losses.pair_op import fused_pair_terms
+from fastalign.losses.pairs import (
+    Normalizer,
+    Reference,
+    chosen_nll,
+    pair_metrics,
+    pair_terms,
+    read_reference,
+)
+from fastalign.objectives.dpo import DPO_TYPES, PairInputs
+from fastalign.objectives.pair_scores import f_divergence_scores, ld_weights, wpo_weights
+from fastalign.objectives.sequences import Sequences
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -26,9 +38,16 @@ def dpo_loss(
     reference: Source,
     *,
     beta: Beta = 0.1,
-    loss_type: str = "sigmoid",
+    loss_type: str | Sequence[str] = "sigmoid",
+    loss_weights: Sequence[float] | None = None,
     label_smoothing: float = 0.0,
+    f_divergence_type: str = "reverse_kl",
+    f_alpha_divergence_coef: float = F_ALPHA,
+    ld_alpha: float | None = None,
+    use_weighting: bool = False,
+    discopop_tau: float = DISCOPOP_TAU,
     normalizer: float | Tensor | None = None,
+    nll_normalizer: float | Tensor | None = None,
     **common: Unpack[Common],
 ) -> LossOutput:
     """Direct preference optimization: the mean over pairs of `−log σ(β (chosen − rejected))`.
@@ -41,9 +60,18 @@ def dpo_loss(
         labels: `[2 · pairs, T]`: the chosen sequences, then the rejected ones in the same order.
         reference: Like `policy`, or `[2 · pairs]` summed log-probs. It gets no gradient.
         beta: A number, a `[pairs]` tensor or a `DynamicBeta`.
-        loss_type: "sigmoid", "hinge", "ipo" or "robust".
+        loss_type: "sigmoid", "hinge", "ipo" or "robust", which are fused; "sigmoid_norm",
+            "exo_pair", "udpo", "discopop", "nca_pair", "bco_pair", "sppo_hard", "apo_zero",
+            "apo_down", "aot", "aot_unpaired" or "sft"; or a list of them, to be added up.
+        loss_weights: A weight for each of `loss_type`; 1 by default.
         label_smoothing: The share of labels that are taken to be flipped, below 0.5.
+        f_divergence_type: "reverse_kl", "forward_kl", "js_divergence" or "alpha_divergence".
+        f_alpha_divergence_coef: The α of "alpha_divergence".
+        ld_alpha: LD-DPO: the weight of the tokens by which one side of a pair outruns the other.
+        use_weighting: WPO: weights each pair by how likely the policy is to have sampled it.
+        discopop_tau: The temperature of "discopop".
         normalizer: Replaces the number of pairs as the denominator.
+        nll_normalizer: Replaces the number of live chosen tokens as the denominator of "sft".
         **common: As in `token_logprobs`.
 
     Returns:
@@ -51,78 +79,75 @@ def dpo_loss(
         `logps/{chosen,rejected}`. A β that varies adds `beta/{mean,min,max}`, and a `DynamicBeta`
         adds `beta/negative_margins`.
     """
-    check_choice("loss_type", loss_type, FUSED_TYPES)
-    smoothing = check_number("label_smoothing", label_smoothing, at_least=0, below=0.5)
-    if smoothing and loss_type not in ("sigmoid", "robust"):
-        raise ValueError(f"loss_type={loss_type!r} would ignore label_smoothing; leave it at 0.")
+    variant = Variant(
+        *parse_mix(loss_type, loss_weights),
+        label_smoothing,
+        f_divergence_type,
+        f_alpha_divergence_coef,
+        ld_alpha,
+        use_weighting,
+        discopop_tau,
+        nll_normalizer,
+    )
+    check_variant(variant, beta)
     check_normalizer(normalizer)
     batch = Batch(labels, common, policy, reference)
-    pairs, per_pair = batch.pair_count(), check_beta(beta, batch)
+    pairs = batch.pair_count()
+    per_pair = check_beta(beta, batch, pairs)
 
-    per_token = not batch.holds_sums(reference)
-    if isinstance(reference, Tensor) and not per_token:
-        frozen = batch.vector("reference", reference, 2 * pairs, reference.dtype).detach()
-    else:
-        frozen = batch.frozen_logprobs("reference", reference)
-    logprobs = batch.stats("policy", policy).logprobs
+    frozen = read_reference(batch, reference)
+    if ld_alpha is not None and not frozen.per_token:
+        raise ValueError(
+            "ld_alpha weights the reference token by token, but reference holds one sum for each "
+            "sequence. Pass its per-token log-probs."
+        )
+    stats = batch.stats("policy", policy, ("log_sum_sq_probs",) if use_weighting else ())
 
     learns_beta = per_pair is not None and per_pair.requires_grad
-    fused = can_fuse(batch, logprobs, PairEpilogue) and not learns_beta
-    total, terms = (fused_pair_terms if fused else _plain_pair_terms)(
-        batch, logprobs, frozen, per_token, beta, per_pair, loss_type, smoothing
-    )
-    return LossOutput(divide(total, pairs, normalizer), _metrics(terms, beta))
+    if variant.is_fused() and can_fuse(batch, stats.logprobs, PairEpilogue) and not learns_beta:
+        total, terms = fused_pair_terms(
+            batch, stats.logprobs, *frozen, beta, per_pair, variant.types[0], float(label_smoothing)
+        )
+    else:
+        betas = beta_values(beta, per_pair, stats.logprobs.new_empty(pairs))
+        inputs = _pair_inputs(batch.sequences, stats.logprobs, frozen, betas, variant, normalizer)
+        losses = _mixed_losses(batch.sequences, stats, inputs, variant)
+        total = losses.sum()
+        terms = pair_terms(losses, inputs.ratios, inputs.logprobs, betas, per_pair)
+    return LossOutput(divide(total, pairs, normalizer), pair_metrics(terms, beta))
 
 
-def _plain_pair_terms(
-    batch: Batch,
+def _pair_inputs(
+    sequences: Sequences,
     policy: Tensor,
-    reference: Tensor,
-    per_token_reference: bool,
-    beta: Beta,
-    per_pair: Tensor | None,
-    loss_type: str,
-    smoothing: float,
-) -> tuple[Tensor, Tensor]:
-    sequences, halves = batch.sequences, (2, batch.pair_count())
-    lengths, sums = sequences.lengths(policy.dtype), sequences.sum(policy)
-    if per_token_reference:
-        ratios = sequences.sum(policy - reference.to(policy.dtype))
-    else:
-        ratios = torch.where(lengths > 0, sums - reference.to(policy.dtype), 0)
-    lengths, sums, ratios = lengths.view(halves), sums.view(halves), ratios.view(halves)
-
-    betas = beta_values(beta, per_pair, ratios[0])
-    z = betas * (ratios[0] - ratios[1])
-    if loss_type == "ipo":
-        means = ratios / lengths.clamp(min=1)
-        losses = objective.ipo(means[0] - means[1], betas)
-    elif loss_type == "hinge":
-        losses = objective.hinge(z)
-    else:
-        losses = (objective.robust if loss_type == "robust" else objective.sigmoid)(z, smoothing)
-    losses = torch.where(lengths.sum(0) > 0, losses, 0)
-
-    negative = torch.zeros_like(z) if per_pair is None else per_pair < 0
-    rows = (losses, *(betas * ratios), z, z > 0, *sums, betas, negative)
-    return losses.sum(), torch.stack([row.detach().to(z.dtype) for row in rows])
+    reference: Reference,
+    betas: Tensor,
+    variant: Variant,
+    normalizer: Normalizer,
+) -> PairInputs:
+    halves = (2, betas.shape[0])
+    lengths = sequences.lengths(policy.dtype).view(halves)
+    sums = sequences.sum(policy).view(halves)
+    nll = None
+    if variant.reads("nll"):
+        nll = chosen_nll(sums[0], lengths[0], normalizer, variant.nll_normalizer)
+        nll = (nll / (lengths.sum(0) > 0).sum().clamp(min=1)).expand(halves[1])
+    if variant.ld_alpha is not None:
+        weights = ld_weights(sequences, variant.ld_alpha, policy.dtype)
+        policy, reference = policy * weights, Reference(reference.values * weights, True)
+        sums = sequences.sum(policy).view(halves)
+    ratios = reference.log_ratios(sequences, policy).view(halves)
+    scores = f_divergence_scores(ratios, variant.divergence, variant.f_alpha)
+    return PairInputs(sums, ratios, scores, lengths, betas, variant.smoothing, variant.tau, nll)
 
 
-def _metrics(terms: Tensor, beta: Beta) -> dict[str, Tensor]:
-    if terms.shape[1] == 0:
-        terms = terms.new_zeros((terms.shape[0], 1))
-    _, chosen, rejected, margin, accuracy, *logps, mean_beta, negative = terms.mean(1).unbind()
-    metrics = {
-        "rewards/chosen": chosen,
-        "rewards/rejected": rejected,
-        "rewards/margins": margin,
-        "rewards/accuracies": accuracy,
-        "logps/chosen": logps[0],
-        "logps/rejected": logps[1],
-    }
-    if isinstance(beta, (Tensor, DynamicBeta)):
-        metrics["beta/mean"] = mean_beta
-        metrics["beta/min"], metrics["beta/max"] = terms[int(PairTerm.BETA)].aminmax()
-    if isinstance(beta, DynamicBeta):
-        metrics["beta/negative_margins"] = negative
-    return metrics
+def _mixed_losses(
+    sequences: Sequences, stats: TokenStats, inputs: PairInputs, variant: Variant
+) -> Tensor:
+    losses = variant.weights[0] * DPO_TYPES[variant.types[0]].losses(inputs)
+    for kind, weight in zip(variant.types[1:], variant.weights[1:], strict=True):
+        losses = losses + weight * DPO_TYPES[kind].losses(inputs)
+    if variant.use_weighting:
+        assert stats.log_sum_sq_probs is not None
+        losses = losses * wpo_weights(sequences, stats.logprobs, stats.log_sum_sq_probs)
+    return torch.where(inputs.live, losses, 0)

@@ -1,0 +1,130 @@
+"""From rewards to advantages: each subtracts a baseline."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from fastalign.logprobs.checks import check_choice, check_number
+from fastalign.signals.inputs import counted, groups, real
+from fastalign.signals.sample import Sample
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+def group_advantages(
+    rewards: Tensor,
+    *,
+    scale: str = "group",
+    mask: Tensor | None = None,
+    process_group: ProcessGroup | None = None,
+) -> Tensor:
+    """GRPO's `(r − mean) / (deviation + 1e-4)`. A group of equal rewards gets exactly 0.
+
+    Args:
+        rewards: `[..., group]`: the last dimension holds one prompt's completions.
+        scale: Whose standard deviation divides: the "group"'s, the "batch"'s, or "none".
+        mask: The shape of `rewards`; 0 leaves a completion out, and gives it an advantage of 0.
+        process_group: Takes the batch's deviation over its ranks. Each rank holds whole groups.
+    """
+    check_choice("scale", scale, ("group", "batch", "none"))
+    if process_group is not None and scale != "batch":
+        raise ValueError(f"scale={scale!r} would ignore process_group; only 'batch' spans ranks.")
+    rewards = groups(rewards)
+    scored = counted(mask, "rewards", rewards)
+    centred, sizes = _centre(rewards, scored)
+    if scale == "none":
+        return centred
+    if scale == "group":
+        variance = centred.square().sum(-1, keepdim=True) / (sizes - 1).clamp(min=1)
+    else:
+        variance = Sample(rewards, scored, process_group).mean_and_variance()[1]
+    return torch.where(scored, centred / (variance.sqrt() + 1e-4), 0)
+
+
+def leave_one_out_advantages(rewards: Tensor, *, mask: Tensor | None = None) -> Tensor:
+    """RLOO (arXiv 2402.14740): each reward less the mean of the others in its group.
+
+    The arguments are `group_advantages`'s. A completion whose others are all masked gets 0.
+    """
+    rewards = groups(rewards)
+    if rewards.shape[-1] < 2:
+        raise ValueError(
+            f"rewards has shape {list(rewards.shape)}; leaving one out needs [..., group] with at "
+            "least two completions in a group."
+        )
+    centred, sizes = _centre(rewards, counted(mask, "rewards", rewards))
+    return centred * sizes / (sizes - 1).clamp(min=1)
+
+
+def whiten(
+    values: Tensor, mask: Tensor | None = None, *, process_group: ProcessGroup | None = None
+) -> Tensor:
+    """`(x − mean) / √(variance + 1e-8)` over all values, with 0 where `mask` is.
+
+    `process_group` pools the values of its ranks, which must all make the call.
+    """
+    values = real("values", values)
+    live = counted(mask, "values", values)
+    mean, variance = Sample(values, live, process_group).mean_and_variance()
+    return torch.where(live, (values - mean) * (variance + 1e-8).rsqrt(), 0)
+
+
+class MovingBaseline:
+    """A moving average of the reward, which starts at the first batch's mean.
+
+    Args:
+        decay: The share of the average that each batch keeps.
+        process_group: Averages over its ranks, which must all make every call.
+    """
+
+    def __init__(self, decay: float = 0.99, *, process_group: ProcessGroup | None = None) -> None:
+        self.decay = check_number("decay", decay, at_least=0, at_most=1)
+        self._group = process_group
+        # NaN stands for "no batch yet", so that telling the two apart takes no sync.
+        self._average = torch.tensor(math.nan)
+
+    def __call__(self, rewards: Tensor) -> Tensor:
+        """Returns `rewards − average`, and only then moves the average.
+
+        A batch that is empty, or whose mean is not finite, leaves the average as it was.
+        """
+        rewards = real("rewards", rewards)
+        sample = Sample(rewards, counted(None, "rewards", rewards), self._group)
+        mean, before = sample.mean(), self._average.to(rewards)
+        baseline = torch.where(before.isnan(), mean, before)
+        usable = (sample.count > 0) & mean.isfinite()
+        self._average = torch.where(usable, baseline.lerp(mean, 1 - self.decay), before)
+        return rewards - baseline
+
+    @property
+    def value(self) -> float | None:
+        """The average, read from the device; None before the first batch."""
+        value = self._average.item()
+        return None if math.isnan(value) else value
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain numbers, for `load_state_dict`."""
+        return {"decay": self.decay, "value": self.value}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Restores the decay and the average."""
+        if set(state) != {"decay", "value"}:
+            raise ValueError(f"state has the keys {list(state)}; expected 'decay' and 'value'.")
+        value = math.nan if state["value"] is None else check_number("value", state["value"])
+        self.decay = check_number("decay", state["decay"], at_least=0, at_most=1)
+        self._average = torch.tensor(value, dtype=torch.float64)
+
+
+def _centre(rewards: Tensor, scored: Tensor) -> tuple[Tensor, Tensor]:
+    """`r − mean` within each group, and the groups' sizes."""
+    sizes = scored.sum(-1, keepdim=True).to(rewards.dtype)
+    # The mean of equal rewards may round to another number. Measured from one of them it is 0.
+    pivot = torch.where(scored, rewards, -math.inf).amax(-1, keepdim=True)
+    offsets = torch.where(scored, rewards - pivot, 0)
+    return torch.where(scored, offsets - offsets.sum(-1, keepdim=True) / sizes, 0), sizes

@@ -1,0 +1,94 @@
+"""How the signals read their tensors."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+from torch import Tensor
+
+from fastalign.logprobs.checks import check_tensor, readable
+from fastalign.logprobs.tokens import parse_tokens
+from fastalign.objectives.sequences import Sequences
+
+
+def real(name: str, values: Tensor) -> Tensor:
+    """Checks a real tensor, and returns it detached, as float32 (float64 stays)."""
+    check_tensor(name, values, None)
+    if values.is_complex():
+        raise TypeError(f"{name} has dtype {values.dtype}; expected real values.")
+    return values.detach() if values.dtype == torch.float64 else values.detach().float()
+
+
+def groups(rewards: Tensor) -> Tensor:
+    """Checks rewards whose last dimension is a prompt's group."""
+    rewards = real("rewards", rewards)
+    if rewards.ndim == 0 or rewards.shape[-1] == 0:
+        raise ValueError(
+            f"rewards has shape {list(rewards.shape)}; expected [..., group], with at least one "
+            "completion in a group."
+        )
+    return rewards
+
+
+def check_alike(name: str, values: Tensor, other_name: str, other: Tensor) -> None:
+    """Raises unless the two tensors have one shape and one device."""
+    if values.shape != other.shape:
+        raise ValueError(
+            f"{name} has shape {list(values.shape)} but {other_name} has shape "
+            f"{list(other.shape)}; they must be equal."
+        )
+    if values.device != other.device:
+        raise ValueError(f"{name} is on {values.device} but {other_name} is on {other.device}.")
+
+
+def as_mask(mask: Tensor) -> Tensor:
+    """Checks a mask, and returns it as bool."""
+    check_tensor("mask", mask, None)
+    if mask.dtype != torch.bool and readable(mask) and (mask < 0).any():
+        raise ValueError(
+            f"mask holds {mask.min().item()}; expected 0 and 1. For labels, pass labels != -100."
+        )
+    return mask.bool()
+
+
+def counted(mask: Tensor | None, name: str, values: Tensor) -> Tensor:
+    """Which of `values` count: those of an optional mask of their shape."""
+    if mask is None:
+        return torch.ones_like(values, dtype=torch.bool)
+    mask = as_mask(mask)
+    check_alike("mask", mask, name, values)
+    return mask
+
+
+class Layout:
+    """The sequences of a `[B, T]` mask, padded or packed, and the reading of tensors against it."""
+
+    def __init__(self, mask: Tensor, cu_seqlens: Tensor | None) -> None:
+        self._mask = as_mask(mask)
+        tokens = parse_tokens(self._mask.long(), {"ignore_index": 0, "cu_seqlens": cu_seqlens})
+        self.sequences = Sequences(tokens.live, tokens.count, tokens.offsets, tokens.owner)
+        # Offsets that could not be checked without a sync leave a label of −1.
+        self._intact = tokens.targets != -1
+
+    def per_token(self, name: str, values: Tensor) -> Tensor:
+        """`[N]`, with 0 where the mask is."""
+        values = real(name, values)
+        check_alike(name, values, "mask", self._mask)
+        return self.sequences.masked(values.reshape(-1))
+
+    def per_sequence(self, name: str, values: Tensor) -> Tensor:
+        """`[N]`, from one value for each sequence."""
+        values = real(name, values)
+        if values.shape != (self.sequences.count,) or values.device != self._mask.device:
+            raise ValueError(
+                f"{name} has shape {list(values.shape)} on {values.device} but mask has shape "
+                f"{list(self._mask.shape)} on {self._mask.device}; expected one value for each "
+                f"sequence, [{self.sequences.count}], on that device."
+            )
+        return self.sequences.spread(values)
+
+    def result(self, values: Tensor) -> Tensor:
+        """Floating `[N]` values in the mask's shape, with 0 where the mask is."""
+        values = torch.where(self._intact, values, math.nan)
+        return self.sequences.masked(values).view(self._mask.shape)

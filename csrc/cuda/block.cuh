@@ -1,0 +1,54 @@
+// The shape of every block, and reductions over one. Their order is fixed, and so are their bits.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+namespace fastalign::cuda {
+
+constexpr int kLanes = 32, kWarps = 8, kThreads = kLanes * kWarps;
+
+struct Add {
+  __device__ __forceinline__ float operator()(float a, float b) const { return a + b; }
+};
+
+// Drops a NaN, which the sum of exponentials then carries to the result.
+struct Larger {
+  __device__ __forceinline__ float operator()(float a, float b) const { return fmaxf(a, b); }
+};
+
+// Combines the lanes whose indices are equal modulo `kSpacing`. Each of them gets the result.
+template <int kSpacing = 1, class Combine>
+__device__ __forceinline__ float warp_reduce(float value, Combine combine) {
+#pragma unroll
+  for (int distance = kLanes / 2; distance >= kSpacing; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(0xffffffffu, value, distance));
+  }
+  return value;
+}
+
+// Combines each of `values` over the block. Every thread calls it, and gets the results.
+template <int kCount, class Combine>
+__device__ __forceinline__ void block_reduce(float (&values)[kCount], Combine combine) {
+  __shared__ float of_warp[kCount][kWarps];
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    const float value = warp_reduce(values[i], combine);
+    if (threadIdx.x % kLanes == 0) of_warp[i][threadIdx.x / kLanes] = value;
+  }
+  __syncthreads();
+#pragma unroll
+  for (int i = 0; i < kCount; ++i) {
+    values[i] = of_warp[i][0];
+#pragma unroll
+    for (int warp = 1; warp < kWarps; ++warp) values[i] = combine(values[i], of_warp[i][warp]);
+  }
+  __syncthreads();  // a later call may overwrite `of_warp`
+}
+
+// This thread's index in a grid of one dimension.
+__device__ __forceinline__ int64_t thread_in_grid() {
+  return int64_t{blockIdx.x} * kThreads + threadIdx.x;
+}
+
+}  // namespace fastalign::cuda

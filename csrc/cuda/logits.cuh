@@ -1,0 +1,209 @@
+// The two passes over logits that exist. Both are bound by memory, so each thread keeps four
+// chunks in flight.
+//
+// A row need not start at a multiple of 16 bytes, and with an odd vocabulary most do not. The usual
+// cure, to peel the row to an aligned body, would make the order of the sum depend on the address.
+// Here a thread owns the same columns wherever the row lies, and cuts them from the two aligned
+// chunks that they straddle. Its neighbour loads the second one too, so memory is still read once,
+// and a token's log-prob has the same bits in every batch and layout.
+#pragma once
+
+#include "block.cuh"
+#include "chunk.cuh"
+#include "common/arguments.h"
+#include "sums.cuh"
+
+namespace fastalign::cuda {
+
+constexpr int kInFlight = 4;
+
+// The columns between two chunks of one thread, and those that a block takes in one step.
+template <class T>
+constexpr int kSpacing = kThreads * kChunk<T>;
+template <class T>
+constexpr int kStep = kInFlight * kSpacing<T>;
+
+template <class T>
+using Step = float[kInFlight][kChunk<T>];
+
+// One row of a `Tensor3`. Nothing outside it is touched, not even within an aligned chunk.
+template <class T>
+class Row {
+ public:
+  __device__ __forceinline__ Row(const Tensor3& tensor, int64_t row)
+      : data_(static_cast<T*>(tensor.data) + tensor.row_offset(row)),
+        stride_(tensor.column_stride),
+        columns_(static_cast<int>(tensor.columns)) {}
+
+  __device__ __forceinline__ int columns() const { return columns_; }
+  __device__ __forceinline__ int skew() const { return stride_ == 1 ? skew_of(data_) : 0; }
+  __device__ __forceinline__ float at(int column) const { return data_[column * stride_]; }
+
+  // Reads the chunks from column `first` on. Columns outside the row give 0.
+  __device__ __forceinline__ void read(int first, Step<T>& values) const {
+    const int offset = (skew() + first) & (kChunk<T> - 1);
+    if (!is_dense(first - offset, kStep<T>)) {
+      read<true>(first, offset, values);
+    } else if (offset) {
+      read<false>(first, offset, values);
+    } else {
+      read<false>(first, 0, values);
+    }
+  }
+
+  // `first + skew()` is a multiple of the chunk. Columns outside the row are dropped.
+  __device__ __forceinline__ void write(int first, const Step<T>& values) const {
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int column = first + i * kSpacing<T>;
+      if (is_dense(column, kChunk<T>)) {
+        store_wide(data_ + column, values[i]);
+      } else if (column < columns_) {
+#pragma unroll
+        for (int j = 0; j < kChunk<T>; ++j) {
+          if (has(column + j)) data_[(column + j) * stride_] = T(values[i][j]);
+        }
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ bool has(int column) const { return 0 <= column && column < columns_; }
+  __device__ __forceinline__ bool is_dense(int start, int count) const {
+    return stride_ == 1 && start >= 0 && start + count <= columns_;
+  }
+
+  // Away from the row's ends nothing is checked: the checks would cost as much as the softmax.
+  template <bool kChecked>
+  __device__ __forceinline__ void read(int first, int offset, Step<T>& values) const {
+    const int span = offset ? 2 * kChunk<T> : kChunk<T>;
+    const T* aligned = data_ + (first - offset);
+    uint4 low[kInFlight] = {}, high[kInFlight] = {};
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      if (kChecked && !is_dense(first + i * kSpacing<T> - offset, span)) continue;
+      low[i] = load_chunk(aligned + i * kSpacing<T>);
+      if (offset) high[i] = load_chunk(aligned + i * kSpacing<T> + kChunk<T>);
+    }
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const int column = first + i * kSpacing<T>;
+      widen<T>(realign<T>(low[i], high[i], offset), values[i]);
+      if (!kChecked || is_dense(column - offset, span) || column >= columns_) continue;
+#pragma unroll
+      for (int j = 0; j < kChunk<T>; ++j) values[i][j] = has(column + j) ? at(column + j) : 0;
+    }
+  }
+
+  T* data_;
+  int64_t stride_;
+  int columns_;
+};
+
+// Overwrites the columns of a step that are `column`, or are `end` or beyond. Few steps have any.
+template <class T>
+__device__ __forceinline__ void replace(Step<T>& values, int first, int column, int end,
+                                        float value) {
+  if ((column < first || column >= first + kStep<T>) && first + kStep<T> <= end) return;
+#pragma unroll
+  for (int i = 0; i < kInFlight; ++i) {
+#pragma unroll
+    for (int j = 0; j < kChunk<T>; ++j) {
+      const int place = i * kSpacing<T> + j;
+      if (place == column - first || place >= end - first) values[i][j] = value;
+    }
+  }
+}
+
+template <class T, class Visit>
+__device__ __forceinline__ void for_each(Step<T>& values, Visit visit) {
+#pragma unroll
+  for (int i = 0; i < kInFlight; ++i) {
+#pragma unroll
+    for (int j = 0; j < kChunk<T>; ++j) visit(values[i][j]);
+  }
+}
+
+__device__ __forceinline__ float inverse_temperature(const Logits& logits, int64_t position) {
+  return logits.inverse_temperature ? logits.inverse_temperature[position] : 1;
+}
+
+// A block for each position. Each thread runs an online softmax, and the block joins them once.
+template <class T, bool kExtras>
+__global__ void __launch_bounds__(kThreads, kExtras ? 3 : 4)
+    logits_forward_kernel(Logits logits, Stats stats) {
+  const int64_t position = blockIdx.x, label = logits.targets[position];
+  if (label < 0 || label >= logits.values.columns) {
+    if (threadIdx.x == 0) stats.fill(position, label == kIgnored ? 0 : NAN);
+    return;
+  }
+  const Row<T> row(logits.values, position - logits.shift);
+  const int target = static_cast<int>(label), columns = row.columns();
+  const float factor = inverse_temperature(logits, position);
+
+  Moments moments = no_moments();
+  for (int first = threadIdx.x * kChunk<T>; first < columns; first += kStep<T>) {
+    Step<T> z;
+    row.read(first, z);
+    for_each<T>(z, [&](float& value) { value *= factor; });
+    if constexpr (kExtras) for_each<T>(z, [&](float value) { moments.total += value; });
+    replace<T>(z, first, target, columns, -INFINITY);
+    float max = moments.max;
+    for_each<T>(z, [&](float value) { max = fmaxf(max, value); });
+    moments = rebase(moments, max);
+    for_each<T>(z, [&](float value) { add_column<kExtras>(moments, value); });
+  }
+
+  const float target_z = row.at(target) * factor;
+  float max[] = {moments.max};
+  block_reduce(max, Larger());
+  moments = rebase(moments, max[0]);
+  if constexpr (kExtras) {
+    float sums[] = {moments.sum, moments.weighted, moments.squares, moments.total};
+    block_reduce(sums, Add());
+    moments = {target_z, max[0], sums[0], sums[1], sums[2], sums[3]};
+  } else {
+    float sum[] = {moments.sum};
+    block_reduce(sum, Add());
+    moments = {target_z, max[0], sum[0], 0, 0, 0};
+  }
+  if (threadIdx.x == 0) finish(moments, columns, kExtras, stats, position);
+}
+
+// Block (x, y) takes every `gridDim.y`-th step of row x. The chunks are those of `out`, so that its
+// stores are aligned. A thread reads only what it then writes if `out` is the logits.
+template <class T, bool kEntropy>
+__global__ void __launch_bounds__(kThreads, 3)
+    logits_backward_kernel(Logits logits, Stats stats, const float* grad_logprobs,
+                           const float* grad_entropy, Tensor3 out) {
+  const int64_t position = blockIdx.x + logits.shift;
+  const Row<T> gradient(out, blockIdx.x);
+  const int start = static_cast<int>(threadIdx.x) * kChunk<T> - gradient.skew();
+  const int steps = (gradient.columns() - start + kStep<T> - 1) / kStep<T>;
+
+  const int64_t label = position < stats.count ? logits.targets[position] : kIgnored;
+  const float grad_logprob = label == kIgnored ? 0 : grad_logprobs[position];
+  const float entropy_grad = kEntropy && label != kIgnored ? grad_entropy[position] : 0;
+  if (grad_logprob == 0 && entropy_grad == 0) {
+    const Step<T> zeros = {};
+    for (int step = blockIdx.y; step < steps; step += gridDim.y) {
+      gradient.write(start + step * kStep<T>, zeros);
+    }
+    return;
+  }
+
+  const Row<T> row(logits.values, blockIdx.x);
+  const int target = 0 <= label && label < row.columns() ? static_cast<int>(label) : -1;
+  const float factor = inverse_temperature(logits, position);
+  const Coefficients c = coefficients(stats, position, grad_logprob, entropy_grad, factor);
+  for (int step = blockIdx.y; step < steps; step += gridDim.y) {
+    const int first = start + step * kStep<T>;
+    Step<T> values;
+    row.read(first, values);
+    for_each<T>(values, [&](float& value) { value = other_gradient<kEntropy>(c, value * factor); });
+    replace<T>(values, first, target, row.columns(), c.target);
+    gradient.write(first, values);
+  }
+}
+
+}  // namespace fastalign::cuda

@@ -1,0 +1,73 @@
+// The extension fastalign.backends._cuda. fastalign/backends/cuda.py allocates every result, makes
+// the tensors' device current, and passes its stream.
+#include <pybind11/pybind11.h>
+
+#include "common/from_python.h"
+#include "common/token_from_python.h"
+#include "passes.h"
+
+namespace fastalign::cuda {
+namespace {
+
+using pybind11::handle;
+using python::pointer;
+
+// A launch blocks while the stream's queue is full, or while the driver loads the kernel.
+template <class Pass, class... Arguments>
+void without_gil(Pass pass, const Arguments&... arguments) {
+  const pybind11::gil_scoped_release release;
+  pass(arguments...);
+}
+
+void define(pybind11::module_& module) {
+  module.attr("TILE_COLUMNS") = kTileColumns;
+  module.attr("TILE_TOKENS") = kTileTokens;
+  module.def("refusal", refusal);
+
+  module.def("logits_forward", [](Stream stream, handle logits, handle stats, bool extras) {
+    without_gil(logits_forward, stream, python::logits(logits), python::stats(stats), extras);
+  });
+  module.def("logits_backward", [](Stream stream, handle logits, handle stats, handle grad_logprobs,
+                                   handle grad_entropy, handle out) {
+    without_gil(logits_backward, stream, python::logits(logits), python::stats(stats),
+                pointer<float>(grad_logprobs), pointer<float>(grad_entropy), python::tensor3(out));
+  });
+
+  module.def("slab_forward", [](Stream stream, handle rows, handle slab, handle products,
+                                handle cache, handle partials, handle moments, bool extras) {
+    without_gil(slab_forward, stream, python::rows(rows), python::slab(slab),
+                python::matrix(products), python::cache(cache), pointer<float>(partials),
+                pointer<float>(moments), extras);
+  });
+  module.def("cached_gradient", [](Stream stream, handle rows, handle slab, handle cache,
+                                   handle slots, int64_t count, handle coefficients, handle out) {
+    without_gil(cached_gradient, stream, python::rows(rows), python::slab(slab),
+                python::cache(cache), pointer<int64_t>(slots), count, pointer<float>(coefficients),
+                python::matrix(out));
+  });
+  module.def("recomputed_gradient", [](Stream stream, handle rows, handle slab, handle products,
+                                       handle coefficients, handle out) {
+    without_gil(recomputed_gradient, stream, python::rows(rows), python::slab(slab),
+                python::matrix(products), pointer<float>(coefficients), python::matrix(out));
+  });
+  module.def("finish_tokens",
+             [](Stream stream, handle moments, int64_t vocabulary, bool extras, handle stats) {
+               without_gil(finish_tokens, stream, pointer<float>(moments), vocabulary, extras,
+                           python::stats(stats));
+             });
+
+  module.def("pair_epilogue", [](Stream stream, handle pairs, handle options, handle terms,
+                                 handle derivative) {
+    without_gil(pair_epilogue, stream, python::pairs(pairs), python::pair_options(options),
+                pointer<float>(terms), pointer<float>(derivative));
+  });
+  module.def("token_epilogue", [](Stream stream, handle rollouts, handle options, handle out) {
+    without_gil(token_epilogue, stream, python::rollouts(rollouts), python::token_options(options),
+                python::token_results(out));
+  });
+}
+
+}  // namespace
+}  // namespace fastalign::cuda
+
+PYBIND11_MODULE(_cuda, module) { fastalign::cuda::define(module); }

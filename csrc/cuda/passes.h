@@ -1,0 +1,51 @@
+// What the .cu files offer to module.cpp, which needs no CUDA header. Each call queues its kernels
+// on `stream` of the current device, waits for nothing, and throws if a launch is refused.
+// fastalign/backends/interface.py describes the arguments.
+#pragma once
+
+#include "common/arguments.h"
+#include "common/pair_epilogue.h"
+#include "common/softmax.h"
+#include "common/token_epilogue.h"
+
+namespace fastalign::cuda {
+
+using Stream = uintptr_t;
+
+// A block of the slab kernels takes this many columns and tokens.
+constexpr int kTileColumns = 128, kTileTokens = 64;
+
+// Why the current device cannot run the kernels, or null if it can.
+const char* refusal();
+
+void logits_forward(Stream stream, const Logits& logits, const Stats& stats, bool extras);
+
+void logits_backward(Stream stream, const Logits& logits, const Stats& stats,
+                     const float* grad_logprobs, const float* grad_entropy, const Tensor3& out);
+
+// Below, `products` is `slab.weight` times the hidden states in float32, and `out` is the gradient.
+// Both are [c, tokens], start at a multiple of 16 bytes, and hold whole tiles of tokens.
+
+// `partials` is scratch memory, [tiles of columns, kMomentRows, n].
+void slab_forward(Stream stream, const Rows& rows, const Slab& slab, const Matrix& products,
+                  const Cache& cache, float* partials, float* moments, bool extras);
+
+// The gradient of the first `count` tokens, which are all tokens or whole tiles.
+void cached_gradient(Stream stream, const Rows& rows, const Slab& slab, const Cache& cache,
+                     const int64_t* slots, int64_t count, const float* coefficients,
+                     const Matrix& out);
+
+// The gradient of the last `products.columns` tokens of `out`.
+void recomputed_gradient(Stream stream, const Rows& rows, const Slab& slab, const Matrix& products,
+                         const float* coefficients, const Matrix& out);
+
+void finish_tokens(Stream stream, const float* moments, int64_t vocabulary, bool extras,
+                   const Stats& stats);
+
+void pair_epilogue(Stream stream, const Pairs& pairs, const PairOptions& options, float* terms,
+                   float* derivative);
+
+void token_epilogue(Stream stream, const Rollouts& rollouts, const TokenOptions& options,
+                    const TokenResults& out);
+
+}  // namespace fastalign::cuda

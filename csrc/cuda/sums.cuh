@@ -1,0 +1,36 @@
+// What the kernels over logits and over slabs share of the softmax.
+#pragma once
+
+#include "common/softmax.h"
+
+namespace fastalign::cuda {
+
+constexpr float kLog2e = 1.44269504f;
+
+// With denormals flushed, exp2f is one instruction; expf is eight.
+__device__ __forceinline__ float fast_exp(float x) { return exp2f(x * kLog2e); }
+
+// Adds a column, whose z is no larger than `moments.max`, and returns its exp(z - max).
+template <bool kExtras>
+__device__ __forceinline__ float add_column(Moments& moments, float z) {
+  const float drop = z - moments.max, value = fast_exp(drop);
+  moments.sum += value;
+  if constexpr (kExtras) {
+    moments.weighted = fmaf(value, fmaxf(drop, kFloor), moments.weighted);
+    moments.squares = fmaf(value, value, moments.squares);
+  }
+  return value;
+}
+
+// The gradient of a column that is not the target, before the softcap's slope.
+template <bool kEntropy>
+__device__ __forceinline__ float other_gradient(const Coefficients& c, float z) {
+  if constexpr (kEntropy) {
+    const float logprob = (z - c.max) - c.log_sum;
+    return fast_exp(logprob) * fmaf(c.per_log, fmaxf(logprob, kFloor), c.base);
+  } else {
+    return exp2f(fmaf(z - c.max, kLog2e, -c.log_sum * kLog2e)) * c.base;
+  }
+}
+
+}  // namespace fastalign::cuda

@@ -1,0 +1,136 @@
+"""The `cuda` backend: the kernels of `csrc/cuda`, with BLAS for the matmuls."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastalign.backends import blas, gpu
+from fastalign.backends.interface import Backend, Cache, Logits, Moment, Rows, Slab, Stats
+from fastalign.backends.pair_epilogue import PairEpilogue, PairOptions, Pairs, PairTerm
+from fastalign.backends.token_epilogue import Rollouts, TokenEpilogue, TokenOptions, TokenResults
+
+_EXTENSION = "fastalign.backends._cuda"
+
+
+def _launch(kernel: Callable[..., None], device: torch.device, *arguments: Any) -> None:
+    with gpu.guard(device):
+        kernel(gpu.stream(device), *arguments)
+
+
+class CudaSlabKernels(blas.BlasSlabKernels):
+    """BLAS writes a slab's products in float32, and one kernel reads them once."""
+
+    def __init__(self, extension: ModuleType, rows: Rows) -> None:
+        super().__init__(rows)
+        self._extension = extension
+        self._device = rows.hidden.device
+        self._buffer = rows.hidden.new_empty(0, dtype=torch.float32)
+
+    def _products(self, slab: Slab, first: int) -> Tensor:
+        """`[c, padded − first]`: the slab times the hidden states from `first` on."""
+        columns, tokens = len(slab.weight), self.padded - first
+        if len(self._buffer) < columns * tokens:
+            self._buffer = self._buffer.new_empty(columns * tokens)
+        products = self._buffer[: columns * tokens].view(columns, tokens)
+        blas.write_product(products, slab.weight, self.padded_hidden[first:].T)
+        return products
+
+    def forward(self, slab: Slab, moments: Tensor, cache: Cache | None, extras: bool) -> None:
+        tiles = -(-len(slab.weight) // self._extension.TILE_COLUMNS)
+        partials = moments.new_empty((tiles, len(Moment), self.count))
+        arguments = (self.rows, slab, self._products(slab, 0), cache, partials, moments, extras)
+        _launch(self._extension.slab_forward, self._device, *arguments)
+
+    def gradient(
+        self, slab: Slab, coefficients: Tensor, cache: Cache | None, slots: Tensor | None
+    ) -> None:
+        out = self.gradient_buffer(slab)
+        cached = 0 if cache is None else cache.values.shape[1] if slots is None else len(slots)
+        if cached < self.count:
+            # Whole tiles keep the operands of the matmul aligned.
+            cached -= cached % self._extension.TILE_TOKENS
+            products = self._products(slab, cached)
+            recompute = self._extension.recomputed_gradient
+            _launch(recompute, self._device, self.rows, slab, products, coefficients, out)
+        if cached > 0:
+            arguments = (self.rows, slab, cache, slots, cached, coefficients, out)
+            _launch(self._extension.cached_gradient, self._device, *arguments)
+
+
+class CudaBackend(Backend, PairEpilogue, TokenEpilogue):
+    """For NVIDIA cards. It compiles nothing at run time, and needs no Triton."""
+
+    name = "cuda"
+
+    def __init__(self, extension: ModuleType) -> None:
+        assert blas.TOKEN_ALIGNMENT == extension.TILE_TOKENS
+        self.tile = extension.TILE_COLUMNS
+        self._extension = extension
+        self._usable: set[torch.device] = set()
+
+    def refusal(self, device: torch.device) -> str | None:
+        if device in self._usable:
+            return None
+        if device.type != "cuda":
+            return f"it runs on NVIDIA GPUs, and the tensors are on {device}"
+        if gpu.is_amd():
+            return "it runs on NVIDIA GPUs, and this torch is built for AMD's"
+        with gpu.guard(device):
+            error = self._extension.refusal()
+        if error is not None:
+            major, minor = gpu.capability(device)
+            return (
+                f"CUDA says {error!r}; reinstall fastalign with an nvcc that is no newer than the "
+                f"driver, and with TORCH_CUDA_ARCH_LIST={major}.{minor}"
+            )
+        self._usable.add(device)
+        return None
+
+    def logits_forward(self, logits: Logits, extras: bool) -> Stats:
+        stats = Stats.empty(len(logits.targets), logits.values)
+        _launch(self._extension.logits_forward, logits.values.device, logits, stats, extras)
+        return stats
+
+    def logits_backward(
+        self,
+        logits: Logits,
+        stats: Stats,
+        grad_logprobs: Tensor,
+        grad_entropy: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        arguments = (logits, stats, grad_logprobs, grad_entropy, out)
+        _launch(self._extension.logits_backward, out.device, *arguments)
+
+    def slab_kernels(self, rows: Rows) -> CudaSlabKernels:
+        return CudaSlabKernels(self._extension, rows)
+
+    def finish(self, moments: Tensor, vocabulary: int, extras: bool) -> Stats:
+        stats = Stats.empty(moments.shape[1], moments)
+        _launch(self._extension.finish_tokens, moments.device, moments, vocabulary, extras, stats)
+        return stats
+
+    def pair_epilogue(self, pairs: Pairs, options: PairOptions) -> tuple[Tensor, Tensor]:
+        terms = pairs.policy.new_empty((len(PairTerm), pairs.pair_count))
+        derivative = torch.empty_like(pairs.policy)
+        _launch(self._extension.pair_epilogue, terms.device, pairs, options, terms, derivative)
+        return terms, derivative
+
+    def token_epilogue(self, rollouts: Rollouts, options: TokenOptions, out: TokenResults) -> None:
+        _launch(self._extension.token_epilogue, out.terms.device, rollouts, options, out)
+
+
+def load() -> Backend:
+    """The backend, or an `ImportError` that says what is missing."""
+    try:
+        return CudaBackend(importlib.import_module(_EXTENSION))
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            "its extension was not built; reinstall fastalign with nvcc on PATH or under CUDA_HOME"
+        ) from error

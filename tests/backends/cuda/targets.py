@@ -1,0 +1,46 @@
+"""The `cuda` backend on a card if there is one, and its kernel source on host threads."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import pytest
+import torch
+
+from fastalign.backends import cuda, gpu, registry
+from tests.backends.cpu_blas import cuda_matmuls_on_cpu
+from tests.backends.cuda import builds
+from tests.targets import Target
+
+
+class HostBackend(cuda.CudaBackend):
+    def refusal(self, device):
+        return None
+
+
+@functools.cache
+def host_extension(sanitizer=None):
+    if builds.NVCC is None:
+        pytest.skip("the kernels include CUDA's headers, and there is no nvcc to find them")
+    return builds.load(builds.host_extension(sanitizer))
+
+
+@contextlib.contextmanager
+def on_host(sanitizer=None):
+    """Inside, `backend="cuda"` takes CPU tensors."""
+    backend, load = HostBackend(host_extension(sanitizer)), registry.load
+    with (
+        mock.patch.object(registry, "load", lambda name: backend if name == "cuda" else load(name)),
+        cuda_matmuls_on_cpu(),
+    ):
+        yield backend
+
+
+def targets():
+    found = [Target("cuda-host", "cuda", activate=on_host)]
+    for name in builds.SANITIZERS:
+        activate = functools.partial(on_host, name)
+        found.append(Target(f"cuda-host-{name}", "cuda", activate=activate, on_request=True))
+    if torch.cuda.is_available() and not gpu.is_amd() and builds.NVCC is not None:
+        found.append(Target("cuda-gpu", "cuda", "cuda"))
+    return found

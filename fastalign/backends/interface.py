@@ -172,8 +172,12 @@ class SlabKernels(ABC):
         """
 
     @abstractmethod
+    def new_hidden_grad(self) -> Tensor:
+        """Zeros `[n, H]` in the accumulator's type, padded as `add_hidden_grad` wants them."""
+
+    @abstractmethod
     def add_hidden_grad(self, slab: Slab, out: Tensor) -> None:
-        """`out[n, H] += Gᵀ · slab.weight`, with `out` in the accumulator's type."""
+        """`out += Gᵀ · slab.weight`, for an `out` from `new_hidden_grad`."""
 
     @abstractmethod
     def write_weight_grad(self, out: Tensor) -> None:

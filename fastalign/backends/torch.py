@@ -116,6 +116,9 @@ class TorchSlabKernels(SlabKernels):
         is_target = _is_target(self._rows.targets, slab.start, len(slab.weight))
         torch.where(is_target, coefficients[Coefficient.TARGET, :, None], gradient, out=gradient)
 
+    def new_hidden_grad(self) -> Tensor:
+        return torch.zeros_like(self._hidden)
+
     def add_hidden_grad(self, slab: Slab, out: Tensor) -> None:
         out.addmm_(self._gradient, slab.weight.to(out.dtype))
 

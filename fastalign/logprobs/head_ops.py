@@ -196,7 +196,8 @@ def _head_backward(
 
     hidden_grad = None
     if rows_grad is not None:
-        head.shard.add_up(rows_grad)
+        if head.shard.group is not None:
+            head.shard.add_up(rows_grad := rows_grad.contiguous())
         hidden_grad = hidden.new_zeros(hidden.shape)
         flat = hidden_grad.view(-1, hidden.shape[-1])
         flat.index_copy_(0, positions - shift, rows_grad.to(hidden.dtype))

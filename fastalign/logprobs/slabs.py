@@ -112,7 +112,7 @@ def backward(
     kernels = backend.slab_kernels(rows)
     hidden_grad = weight_grad = bias_grad = None
     if needs.hidden:
-        hidden_grad = coefficients.new_zeros(rows.hidden.shape)
+        hidden_grad = kernels.new_hidden_grad()
     if needs.weight:
         weight_grad = shortcut.weight_grad
         if weight_grad is None:
@@ -198,7 +198,7 @@ def _forward_frozen(
     count = len(rows.hidden)
     width = min(kernels.width, len(head.weight))
     scratch = _new_cache(backend, _new_buffer(backend, width, count, rows.hidden), count)
-    total = moments.new_zeros(rows.hidden.shape)
+    total = kernels.new_hidden_grad()
     coefficients = moments.new_zeros((len(Coefficient), count))
     coefficients[Coefficient.BASE].fill_(1)
     old_max, new_max = coefficients[Coefficient.MAX], moments[Moment.MAX]

@@ -1,0 +1,61 @@
+// The fused steps from log-probs to a loss. The maths is in csrc/common; these are its loops.
+#pragma once
+
+#include "common/pair_epilogue.h"
+#include "common/token_epilogue.h"
+#include "loops.h"
+
+namespace fastalign::cpu {
+namespace {
+
+// All ones in the lanes of live tokens.
+FASTALIGN_INLINE Bits live_lanes(const bool* live, int64_t count) {
+  using Bytes = uint8_t __attribute__((vector_size(kLanes)));
+  Bytes flags = {};
+  memcpy(&flags, live, count >= kLanes ? kLanes : count);
+  return -__builtin_convertvector(flags, Bits);
+}
+
+FASTALIGN_INLINE Vec only(Bits lanes, Vec x) { return Vec(lanes & Bits(x)); }
+
+SequenceSums sequence_sums(const Pairs& pairs, int64_t sequence) {
+  Vec logprob = {}, ratio = {}, length = {};
+  for (int64_t i = pairs.begin(sequence), end = pairs.begin(sequence + 1); i < end; i += kLanes) {
+    const Bits live = live_lanes(pairs.live + i, end - i);
+    const Vec policy = load(pairs.policy + i, end - i);
+    const Vec reference = pairs.per_token_reference ? load(pairs.reference + i, end - i) : Vec{};
+    logprob += only(live, policy);
+    ratio += only(live, policy - reference);
+    length += only(live, splat(1));
+  }
+  return {sum_lanes(logprob), sum_lanes(ratio), sum_lanes(length)};
+}
+
+void spread(const Pairs& pairs, int64_t sequence, float value, float* out) {
+  for (int64_t i = pairs.begin(sequence), end = pairs.begin(sequence + 1); i < end; i += kLanes) {
+    store(out + i, only(live_lanes(pairs.live + i, end - i), splat(value)), end - i);
+  }
+}
+
+void pair_epilogue(const Pairs& pairs, const PairOptions& options, float* terms, float* derivative,
+                   int threads) {
+  parallel_for(pairs.pair_count, threads_for(pairs.positions, threads), [&](int64_t pair) {
+    const int64_t other = pairs.pair_count + pair;
+    const PairDerivative found = finish_pair(pairs, options, pair, sequence_sums(pairs, pair),
+                                             sequence_sums(pairs, other), terms);
+    spread(pairs, pair, found.chosen, derivative);
+    spread(pairs, other, found.rejected, derivative);
+  });
+}
+
+void token_epilogue(const Rollouts& in, const TokenOptions& options, const TokenResults& out,
+                    int threads) {
+  constexpr int kElementsPerToken = 32;
+  threads = threads_for(in.positions * kElementsPerToken, threads);
+  parallel_for(in.sequence_count, threads, [&](int64_t sequence) {
+    sequence_epilogue(in, options, sequence, out, SingleThread{});
+  });
+}
+
+}  // namespace
+}  // namespace fastalign::cpu

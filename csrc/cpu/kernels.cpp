@@ -1,0 +1,18 @@
+// Compiled once for each instruction set, with FASTALIGN_KERNELS naming that build's table.
+//
+// The headers below keep their code in an unnamed namespace and avoid the standard library's
+// templates. Otherwise the linker could give one build another's copy of a function, and with it
+// instructions that the processor lacks.
+#include "kernels.h"
+
+#include "epilogues.h"
+#include "logits.h"
+#include "slabs.h"
+
+namespace fastalign::cpu {
+
+extern const Kernels FASTALIGN_KERNELS;
+const Kernels FASTALIGN_KERNELS = {logits_forward, logits_backward, new_slab_kernels, pair_epilogue,
+                                   token_epilogue};
+
+}  // namespace fastalign::cpu

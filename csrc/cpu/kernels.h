@@ -1,0 +1,39 @@
+// What each instruction set's build of the kernels gives to the extension module.
+// The methods are those of fastalign/backends/interface.py.
+#pragma once
+
+#include "common/arguments.h"
+#include "common/pair_epilogue.h"
+#include "common/softmax.h"
+#include "common/token_epilogue.h"
+
+namespace fastalign::cpu {
+
+// How many columns share one of a cache's maxima.
+constexpr int kTile = 192;
+
+class SlabKernels {
+ public:
+  virtual ~SlabKernels();
+  virtual int64_t width() const = 0;
+  // The row stride that `add_hidden_grad` needs: it writes whole vectors.
+  virtual int64_t hidden_grad_stride() const = 0;
+  virtual void forward(const Slab& slab, float* moments, const Cache& cache, bool extras) = 0;
+  virtual void gradient(const Slab& slab, const float* coefficients, const Cache& cache,
+                        const int64_t* slots, int64_t cached) = 0;
+  virtual void add_hidden_grad(const Slab& slab, float* out) = 0;
+  virtual void write_weight_grad(const Matrix& out) = 0;
+  virtual void write_bias_grad(float* out) = 0;
+};
+
+struct Kernels {
+  void (*logits_forward)(const Logits&, bool extras, const Stats& out, int threads);
+  void (*logits_backward)(const Logits&, const Stats&, const float* grad_logprobs,
+                          const float* grad_entropy, const Tensor3& out, int threads);
+  SlabKernels* (*new_slab_kernels)(const Rows&, int threads);
+  void (*pair_epilogue)(const Pairs&, const PairOptions&, float* terms, float* derivative,
+                        int threads);
+  void (*token_epilogue)(const Rollouts&, const TokenOptions&, const TokenResults&, int threads);
+};
+
+}  // namespace fastalign::cpu

@@ -1,0 +1,214 @@
+// The register-tiled matmul under all three products of the slab schedule.
+//
+// Operands are made of 32-bit cells along the summed dimension: one float32, or two bfloat16 where
+// the processor can multiply those. `C[r, j] = sum over k of A[r, k] * B[k, j]` broadcasts A's
+// cells from where they lie, and reads B from *panels*, [k][kPanel] cells each. An element of C is
+// summed in an order that depends on the depth alone, so its bits do not depend on the batch.
+#pragma once
+
+#include "loops.h"
+#include "memory.h"
+
+namespace fastalign::cpu {
+namespace {
+
+constexpr int kStrip = 6;                       // rows of C in registers
+constexpr int kPanel = kPanelVectors * kLanes;  // columns of C in registers
+constexpr int kGroup = 64;                      // columns of C in one task
+constexpr int kDepth = 512;                     // cells summed before C is touched
+
+struct FloatCells {
+  using Element = float;
+  static constexpr int kElements = 1;
+
+  static FASTALIGN_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return fma(a, b, c); }
+
+  // A cell for each of `count` columns, from the `rows` rows that start at `from`.
+  template <class T>
+  static FASTALIGN_INLINE Vec from_columns(const T* from, int64_t, int64_t, int64_t count) {
+    return load(from, count);
+  }
+
+  // The cells that hold the next `count` elements of a row.
+  template <class T>
+  static FASTALIGN_INLINE Vec from_row(const T* from, int64_t count) {
+    return load(from, count);
+  }
+};
+
+#if defined(__AVX512BF16__)
+struct PairCells {
+  using Element = BFloat16;
+  static constexpr int kElements = 2;
+
+  static FASTALIGN_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
+    return _mm512_dpbf16_ps(c, __m512bh(a), __m512bh(b));
+  }
+
+  static FASTALIGN_INLINE Vec from_columns(const BFloat16* from, int64_t stride, int64_t rows,
+                                           int64_t count) {
+    const __mmask16 lanes = count >= kLanes ? 0xffff : (1 << larger(count, 0)) - 1;
+    const Bits even = extend(Halves(_mm256_maskz_loadu_epi16(lanes, from)));
+    if (rows < 2) return Vec(even);
+    return Vec(even | extend(Halves(_mm256_maskz_loadu_epi16(lanes, from + stride))) << 16);
+  }
+
+  static FASTALIGN_INLINE Vec from_row(const BFloat16* from, int64_t count) {
+    return Vec(_mm512_maskz_loadu_epi16(count >= 32 ? ~0u : (1u << count) - 1, from));
+  }
+};
+#endif
+
+// Cell [r, k] of A is at `data + r * row_bytes + k * step_bytes`.
+struct Strip {
+  const char* data;
+  int64_t row_bytes, step_bytes;
+};
+
+// Memory to fetch during a matmul, which leaves the memory bus idle: `step_bytes` for each cell.
+struct Lookahead {
+  const void* data;
+  int64_t step_bytes;
+};
+
+// `depth` cells of B's panels, which are `panel_cells` apart.
+struct Panels {
+  const float* data;
+  int64_t panel_cells, depth;
+};
+
+// C is written in whole vectors.
+struct Output {
+  float* data;
+  int64_t stride;
+  bool add;
+};
+
+template <class Cells, int kRows, int kVectors>
+void multiply_tile(const Strip& a, const float* b, int64_t depth, const Output& c,
+                   const Lookahead& ahead) {
+  Vec sums[kRows][kVectors];
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 8
+    for (int j = 0; j < kVectors; ++j) {
+      sums[r][j] = Vec{};
+      if (c.add) __builtin_prefetch(c.data + r * c.stride + j * kLanes, 1, 2);
+    }
+  }
+  const int64_t row_bytes = a.row_bytes, step_bytes = a.step_bytes;
+  const auto step = [&](int64_t k) __attribute__((always_inline)) {
+    Vec columns[kVectors];
+#pragma GCC unroll 8
+    for (int j = 0; j < kVectors; ++j) columns[j] = load(b + k * kPanel + j * kLanes);
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+      const Vec cell = Vec(Bits{} + read<uint32_t>(a.data + k * step_bytes + r * row_bytes));
+#pragma GCC unroll 8
+      for (int j = 0; j < kVectors; ++j) {
+        sums[r][j] = Cells::multiply_add(cell, columns[j], sums[r][j]);
+      }
+    }
+  };
+  for (int64_t k = 0; k < depth; ++k) {
+    prefetch(ahead.data, k * ahead.step_bytes);
+    step(k);
+  }
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) {
+#pragma GCC unroll 8
+    for (int j = 0; j < kVectors; ++j) {
+      float* to = c.data + r * c.stride + j * kLanes;
+      store(to, c.add ? load(to) + sums[r][j] : sums[r][j]);
+    }
+  }
+}
+
+using MultiplyTile = void (*)(const Strip&, const float*, int64_t, const Output&, const Lookahead&);
+
+// The instance of `multiply_tile` for a tile that an edge may have cut.
+template <class Cells, int kRows = kStrip, int kVectors = kPanelVectors>
+MultiplyTile tile_kernel(int64_t rows, int64_t vectors) {
+  if constexpr (kRows > 1) {
+    if (rows < kRows) return tile_kernel<Cells, kRows - 1, kVectors>(rows, vectors);
+  }
+  if constexpr (kVectors > 1) {
+    if (vectors < kVectors) return tile_kernel<Cells, kRows, kVectors - 1>(rows, vectors);
+  }
+  return multiply_tile<Cells, kRows, kVectors>;
+}
+
+// At most kStrip rows of C, and at most kGroup columns.
+template <class Cells>
+void multiply_strip(const Strip& a, int64_t rows, const Panels& b, int64_t columns, const Output& c,
+                    const Lookahead& ahead) {
+  for (int64_t j = 0; j < columns; j += kPanel) {
+    tile_kernel<Cells>(rows, blocks(columns - j, kLanes))(
+        a, b.data + j / kPanel * b.panel_cells, b.depth, {c.data + j, c.stride, c.add}, ahead);
+  }
+}
+
+// Writes `rows` rows of `columns` elements as the cells from `first_cell` on of B's panels, and
+// fills the last vector with 0.
+template <class Cells, class T>
+void pack_rows(const T* from, int64_t stride, int64_t rows, int64_t columns, float* panels,
+               int64_t panel_cells, int64_t first_cell) {
+  for (int64_t r = 0, k = first_cell; r < rows; r += Cells::kElements, ++k) {
+    for (int64_t j = 0; j < columns; j += kLanes) {
+      store(panels + j / kPanel * panel_cells + k * kPanel + j % kPanel,
+            Cells::from_columns(from + r * stride + j, stride, rows - r, columns - j));
+    }
+  }
+}
+
+// The transposed counterpart: each of `rows` rows becomes a column of B.
+template <class Cells, class T>
+void pack_columns(const T* from, int64_t stride, int64_t rows, int64_t elements, float* panels) {
+  const int64_t depth = blocks(elements, Cells::kElements);
+  for (int64_t j = 0; j < round_up(rows, kLanes); ++j) {
+    float* column = panels + j / kPanel * depth * kPanel + j % kPanel;
+    for (int64_t k = 0; k < depth; k += kLanes) {
+      const int64_t done = k * Cells::kElements;
+      const Vec cells =
+          j < rows ? Cells::from_row(from + j * stride + done, elements - done) : Vec{};
+      store(column + k * kPanel, cells, depth - k, kPanel);
+    }
+  }
+}
+
+// out[rows][kGroup] = A[rows, elements] times `columns` columns of B, for dense rows of A.
+template <class Cells, class T>
+void multiply_rows(const T* a, int64_t stride, int64_t rows, int64_t elements, const float* panels,
+                   int64_t columns, float* out) {
+  const int64_t depth = blocks(elements, Cells::kElements);
+  const int64_t step = blocks(depth, blocks(depth, kDepth));
+  for (int64_t k = 0; k < depth; k += step) {
+    const Panels b = {panels + k * kPanel, depth * kPanel, smaller(step, depth - k)};
+    const int64_t done = k * Cells::kElements, left = elements - done;
+    // Rows of another type, or that end in half a cell, are copied as cells first.
+    const bool in_place = sizeof(T) * Cells::kElements == 4 && b.depth * Cells::kElements <= left;
+    for (int64_t r = 0; r < rows; r += kStrip) {
+      const T* from = a + r * stride + done;
+      const int64_t height = smaller(kStrip, rows - r), row_bytes = stride * sizeof(T);
+      Strip strip = {reinterpret_cast<const char*>(from), row_bytes, 4};
+      alignas(64) float copy[kStrip][kDepth];
+      if (!in_place) {
+        for (int64_t i = 0; i < height; ++i) {
+          for (int64_t cell = 0; cell < b.depth; cell += kLanes) {
+            const int64_t offset = cell * Cells::kElements;
+            store(&copy[i][cell], Cells::from_row(from + i * stride + offset, left - offset));
+          }
+        }
+        strip = {reinterpret_cast<const char*>(copy), sizeof copy[0], 4};
+      }
+      // Over all the steps in k this fetches the rows that follow these.
+      const int64_t cell_bytes = kStrip * sizeof(T) * Cells::kElements;
+      const uintptr_t next = reinterpret_cast<uintptr_t>(a + r * stride) + kStrip * row_bytes;
+      multiply_strip<Cells>(strip, height, b, columns, {out + r * kGroup, kGroup, k > 0},
+                            {reinterpret_cast<const void*>(next + k * cell_bytes), cell_bytes});
+    }
+  }
+}
+
+}  // namespace
+}  // namespace fastalign::cpu

@@ -1,0 +1,120 @@
+// The extension `fastalign.backends._cpu`. Each function reads its arguments, then lets go of the
+// GIL while it computes.
+#include <functional>
+
+#include "common/from_python.h"
+#include "common/token_from_python.h"
+#include "instruction_sets.h"
+#include "memory.h"
+
+namespace fastalign::cpu {
+
+SlabKernels::~SlabKernels() = default;
+
+namespace {
+
+namespace py = pybind11;
+using python::pointer;
+
+// The arguments are evaluated first, while the GIL is still held.
+template <class Function, class... Arguments>
+void run(Function function, Arguments... arguments) {
+  const py::gil_scoped_release release;
+  std::invoke(function, arguments...);
+}
+
+void finish_all(const float* moments, int64_t vocabulary, bool extras, const Stats& out) {
+  for (int64_t token = 0; token < out.count; ++token) {
+    finish(load_moments(moments + token, out.count), vocabulary, extras, out, token);
+  }
+}
+
+void bind_slab_kernels(py::module_& module) {
+  using Self = SlabKernels*;
+  py::class_<SlabKernels>(module, "SlabKernels", py::module_local())
+      .def_property_readonly("width", &SlabKernels::width)
+      .def_property_readonly("hidden_grad_stride", &SlabKernels::hidden_grad_stride)
+      .def("forward",
+           [](Self self, py::handle slab, py::handle moments, py::handle cache, bool extras) {
+             run(&SlabKernels::forward, self, python::slab(slab), pointer<float>(moments),
+                 python::cache(cache), extras);
+           })
+      .def("gradient",
+           [](Self self, py::handle slab, py::handle coefficients, py::handle cache,
+              py::handle slots) {
+             const Cache parked = python::cache(cache);
+             run(&SlabKernels::gradient, self, python::slab(slab), pointer<float>(coefficients),
+                 parked, pointer<int64_t>(slots),
+                 slots.is_none() ? parked.values.columns : python::numel(slots));
+           })
+      .def("add_hidden_grad",
+           [](Self self, py::handle slab, py::handle out) {
+             if (python::matrix(out).stride != self->hidden_grad_stride()) {
+               throw std::invalid_argument("out must come from new_hidden_grad()");
+             }
+             run(&SlabKernels::add_hidden_grad, self, python::slab(slab), pointer<float>(out));
+           })
+      .def("write_weight_grad",
+           [](Self self, py::handle out) {
+             run(&SlabKernels::write_weight_grad, self, python::matrix(out));
+           })
+      .def("write_bias_grad", [](Self self, py::handle out) {
+        run(&SlabKernels::write_bias_grad, self, pointer<float>(out));
+      });
+}
+
+void bind_kernels(py::module_& module) {
+  using Self = const Kernels&;
+  py::class_<Kernels>(module, "Kernels", py::module_local())
+      .def("logits_forward",
+           [](Self self, py::handle logits, bool extras, py::handle out, int threads) {
+             run(self.logits_forward, python::logits(logits), extras, python::stats(out), threads);
+           })
+      .def("logits_backward",
+           [](Self self, py::handle logits, py::handle stats, py::handle grad_logprobs,
+              py::handle grad_entropy, py::handle out, int threads) {
+             run(self.logits_backward, python::logits(logits), python::stats(stats),
+                 pointer<float>(grad_logprobs), pointer<float>(grad_entropy), python::tensor3(out),
+                 threads);
+           })
+      .def(
+          "slab_kernels",
+          [](Self self, py::handle rows, int threads) {
+            return self.new_slab_kernels(python::rows(rows), threads);
+          },
+          py::return_value_policy::take_ownership, py::keep_alive<0, 2>())
+      .def("pair_epilogue",
+           [](Self self, py::handle pairs, py::handle options, py::handle terms,
+              py::handle derivative, int threads) {
+             run(self.pair_epilogue, python::pairs(pairs), python::pair_options(options),
+                 pointer<float>(terms), pointer<float>(derivative), threads);
+           })
+      .def("token_epilogue",
+           [](Self self, py::handle rollouts, py::handle options, py::handle out, int threads) {
+             run(self.token_epilogue, python::rollouts(rollouts), python::token_options(options),
+                 python::token_results(out), threads);
+           });
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_cpu, module) {
+  bind_slab_kernels(module);
+  bind_kernels(module);
+  module.attr("TILE") = kTile;
+  module.def("instruction_sets", [] {
+    py::dict found;
+    for (const auto& [name, kernels] : instruction_sets()) {
+      found[name.c_str()] = py::cast(kernels, py::return_value_policy::reference);
+    }
+    return found;
+  });
+  module.def("finish", [](py::handle moments, int64_t vocabulary, bool extras, py::handle out) {
+    run(finish_all, pointer<float>(moments), vocabulary, extras, python::stats(out));
+  });
+  module.def("advise_huge_pages", [](py::handle tensor) {
+    advise_huge_pages(pointer<void>(tensor), tensor.attr("nbytes").cast<int64_t>());
+  });
+}
+
+}  // namespace fastalign::cpu

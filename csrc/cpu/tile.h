@@ -1,0 +1,171 @@
+// The softmax of one task: up to kTile columns of the vocabulary for up to kGroup tokens.
+//
+// The float32 logits stay in this buffer, in the core's cache. Tokens lie across the lanes, so no
+// token's arithmetic depends on another's.
+#pragma once
+
+#include "kernels.h"
+#include "matmul.h"
+#include "vec_math.h"
+
+namespace fastalign::cpu {
+namespace {
+
+struct Tile {
+  Tile(const Rows& rows, const Slab& slab, int64_t tile, int64_t group)
+      : rows(rows),
+        slab(slab),
+        index(tile),
+        column(tile * kTile),
+        columns(smaller(kTile, slab.weight.rows - column)),
+        token(group * kGroup),
+        tokens(smaller(kGroup, rows.hidden.rows - token)) {}
+
+  const Rows& rows;
+  const Slab& slab;
+  const int64_t index, column, columns, token, tokens;
+  alignas(64) float values[kTile][kGroup];
+
+  // The column of a token's target in this tile, or -1.
+  int64_t target(int64_t lane) const {
+    const int64_t offset = rows.targets[token + lane] - slab.start - column;
+    return 0 <= offset && offset < columns ? offset : -1;
+  }
+
+  Vec per_token(const float* array, int64_t lane) const {
+    return load(array + token + lane, tokens - lane);
+  }
+
+  // Turns the raw products in one vector's lanes into z, and returns its sum over the columns.
+  Vec transform(int64_t lane) {
+    const Vec inverse_temperature = per_token(rows.inverse_temperature, lane);
+    const float inner = rows.softcap ? rows.scale / rows.softcap : 1;
+    const Vec outer = inverse_temperature * (rows.softcap ? rows.softcap : rows.scale);
+    const float* bias = slab.bias;
+    const bool capped = rows.softcap != 0;
+    Vec total = {};
+    for (int64_t v = 0, end = columns; v < end; ++v) {
+      Vec z = load(&values[v][lane]);
+      if (bias) z += bias[column + v];
+      if (capped) z = tanh(z * inner);
+      store(&values[v][lane], z *= outer);
+      total += z;
+    }
+    return total;
+  }
+
+  // The factor that turns z back into the softcap's tanh.
+  Vec to_tanh(int64_t lane) const {
+    return 1 / (per_token(rows.inverse_temperature, lane) * rows.softcap);
+  }
+
+  static FASTALIGN_INLINE Vec slope(Vec tanh) {
+    return at_least(fma(-tanh, tanh, splat(1)), Vec{});
+  }
+
+  // From raw products to this tile's moments, [kMomentRows][kGroup]. With kKeep, it leaves what a
+  // cache holds.
+  template <bool kExtras, bool kKeep>
+  void measure(float* moments) {
+    for (int64_t lane = 0; lane < tokens; lane += kLanes) {
+      VecMoments found;
+      found.total = transform(lane);
+      Vec target_logit = {};
+      for (int i = 0; i < smaller(kLanes, tokens - lane); ++i) {
+        if (const int64_t v = target(lane + i); v >= 0) {
+          target_logit[i] = values[v][lane + i];
+          values[v][lane + i] = -INFINITY;
+        }
+      }
+      const int64_t end = columns;
+      Vec odd_max = load(&values[end - 1][lane]);
+      for (int64_t v = 0; v + 1 < end; v += 2) {
+        found.max = at_least(found.max, load(&values[v][lane]));
+        odd_max = at_least(odd_max, load(&values[v + 1][lane]));
+      }
+      found.max = at_least(found.max, odd_max);
+      const bool capped = kKeep && rows.softcap != 0;
+      const Vec unscale = capped ? to_tanh(lane) : Vec{};
+      for (int64_t v = 0; v < end; ++v) {
+        const Vec z = load(&values[v][lane]), e = found.add<kExtras>(z);
+        if constexpr (kKeep) store(&values[v][lane], capped ? e * slope(z * unscale) : e);
+      }
+      store(moments + kTarget * kGroup + lane, target_logit);
+      store(moments + kMax * kGroup + lane, found.max);
+      store(moments + kSum * kGroup + lane, found.sum);
+      store(moments + kWeighted * kGroup + lane, found.weighted);
+      store(moments + kSquares * kGroup + lane, found.squares);
+      store(moments + kTotal * kGroup + lane, kExtras ? found.total : Vec{});
+    }
+  }
+
+  // Copies the first `count` tokens to rows of any type. `to` is the tile's corner there.
+  template <class T>
+  void write(T* to, int64_t stride, int64_t count) const {
+    for (int64_t v = 0, end = columns; v < end; ++v) {
+      for (int64_t lane = 0; lane < count; lane += kLanes) {
+        store(to + v * stride + lane, load(&values[v][lane]), count - lane);
+      }
+    }
+  }
+
+  VecCoefficients coefficients(const float* array, int64_t lane) const {
+    const auto row = [&](int index) { return per_token(array + index * rows.hidden.rows, lane); };
+    return {row(kCoefficientMax), row(kCoefficientLogSum), row(kBase), row(kPerLog)};
+  }
+
+  // From raw products to the others' gradient.
+  void differentiate(const float* all_coefficients) {
+    for (int64_t lane = 0; lane < tokens; lane += kLanes) {
+      transform(lane);
+      const VecCoefficients c = coefficients(all_coefficients, lane);
+      const bool capped = rows.softcap != 0;
+      const Vec unscale = capped ? to_tanh(lane) : Vec{};
+      for (int64_t v = 0, end = columns; v < end; ++v) {
+        const Vec z = load(&values[v][lane]), gradient = c.gradient(z);
+        store(&values[v][lane], capped ? gradient * slope(z * unscale) : gradient);
+      }
+    }
+  }
+
+  // From the cache, whose values are `parked`, to the others' gradient.
+  template <class T>
+  void unpark(const T* parked, const Cache& cache, const int64_t* slots,
+              const float* all_coefficients) {
+    const auto read_lanes = [&]<class U>(const U* row, int64_t lane) {
+      const int64_t count = smaller(kLanes, tokens - lane);
+      if (!slots) return load(row + token + lane, count);
+      const int64_t* slot = slots + token + lane;
+      if (slot[count - 1] - slot[0] == count - 1) return load(row + slot[0], count);
+      U lanes[kLanes] = {};
+      for (int i = 0; i < count; ++i) lanes[i] = row[slot[i]];
+      return load(lanes);
+    };
+    Vec factors[kGroup / kLanes];
+    for (int64_t lane = 0; lane < tokens; lane += kLanes) {
+      const VecCoefficients c = coefficients(all_coefficients, lane);
+      const Vec max = read_lanes(cache.maxima + index * cache.values.columns, lane);
+      factors[lane / kLanes] = exp((max - c.max) - c.log_sum) * c.base;
+    }
+    for (int64_t v = 0, end = columns; v < end; ++v) {
+      const T* row = parked + (column + v) * cache.values.stride;
+      for (int64_t lane = 0; lane < tokens; lane += kLanes) {
+        store(&values[v][lane], read_lanes(row, lane) * factors[lane / kLanes]);
+      }
+    }
+  }
+
+  // Completes the gradient: the targets' own, and 0 in the lanes past the last token.
+  void add_targets(const float* all_coefficients) {
+    const float* gradients = all_coefficients + kTargetGradient * rows.hidden.rows + token;
+    for (int64_t lane = 0; lane < tokens; ++lane) {
+      if (const int64_t v = target(lane); v >= 0) values[v][lane] = gradients[lane];
+    }
+    for (int64_t lane = tokens; lane % kLanes != 0; ++lane) {
+      for (int64_t v = 0; v < columns; ++v) values[v][lane] = 0;
+    }
+  }
+};
+
+}  // namespace
+}  // namespace fastalign::cpu

@@ -1,0 +1,98 @@
+// exp, tanh and the softmax's algebra, on vectors.
+#pragma once
+
+#include "common/softmax.h"
+#include "vec.h"
+
+namespace fastalign::cpu {
+namespace {
+
+constexpr float kLog2e = 1.44269504f;
+
+// (2^f - 1) / f for |f| <= 1/2: the minimax polynomial, with a relative error of 4.4e-7.
+FASTALIGN_INLINE Vec exp2_slope(Vec f) {
+  Vec q = fma(splat(0.00133335387f), f, splat(0.00966624559f));
+  q = fma(q, f, splat(0.0555050021f));
+  q = fma(q, f, splat(0.240223513f));
+  return fma(q, f, splat(0.693147144f));
+}
+
+// t = n + fraction for an integer n, and power = 2^n, which is 0 from t = -127 down.
+struct Split {
+  Vec fraction, power;
+};
+
+FASTALIGN_INLINE Split split(Vec t) {
+  constexpr float kRounder =
+      0x1.8p23f + 127;  // leaves n + 127, the biased exponent, in the low bits
+  t = at_least(t, splat(-127));
+  const Vec rounded = t + kRounder;
+  return {t - (rounded - kRounder), Vec(Bits(rounded) << 23)};
+}
+
+// For x below 88. It is exactly 1 at 0 and exactly 0 at minus infinity, and keeps a NaN.
+FASTALIGN_INLINE Vec exp(Vec x) {
+  const Vec t = x * kLog2e;
+#if defined(__AVX512F__)
+  const Vec fraction = _mm512_reduce_ps(t, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+  return _mm512_scalef_ps(fma(exp2_slope(fraction), fraction, splat(1)), t - fraction);
+#else
+  const Split parts = split(t);
+  return fma(exp2_slope(parts.fraction), parts.fraction, splat(1)) * parts.power;
+#endif
+}
+
+// tanh |x| = -u / (2 + u) for u = exp(-2 |x|) - 1, which is formed without cancellation.
+FASTALIGN_INLINE Vec tanh(Vec x) {
+  const Bits sign = Bits(x) & 0x80000000;
+  const Split parts = split(Vec(Bits(x) ^ sign) * (-2 * kLog2e));
+  const Vec u = fma(exp2_slope(parts.fraction) * parts.fraction, parts.power, parts.power - 1);
+  return Vec(Bits(-u / (2 + u)) ^ sign);
+}
+
+// `Moments` without the target, in each lane.
+struct VecMoments {
+  Vec max = splat(kLowest), sum = {}, weighted = {}, squares = {}, total = {};
+
+  // Adds a column that is no larger than `max`, and returns its exp(z - max).
+  template <bool kExtras>
+  FASTALIGN_INLINE Vec add(Vec z) {
+    const Vec below = z - max, e = exp(below);
+    sum += e;
+    if constexpr (kExtras) {
+      weighted = fma(e, at_least(below, splat(kFloor)), weighted);
+      squares = fma(e, e, squares);
+    }
+    return e;
+  }
+
+  FASTALIGN_INLINE void rebase(Vec new_max) {
+    const Vec drop = at_least(max - new_max, splat(kFloor)), factor = exp(drop);
+    weighted = factor * fma(drop, sum, weighted);
+    sum *= factor;
+    squares *= factor * factor;
+    max = new_max;
+  }
+
+  FASTALIGN_INLINE void merge(VecMoments other) {
+    rebase(at_least(max, other.max));
+    other.rebase(max);
+    sum += other.sum;
+    weighted += other.weighted;
+    squares += other.squares;
+    total += other.total;
+  }
+};
+
+// The gradient of a column other than the target; see `Coefficients`.
+struct VecCoefficients {
+  Vec max, log_sum, base, per_log;
+
+  FASTALIGN_INLINE Vec gradient(Vec z) const {
+    const Vec logprob = (z - max) - log_sum;
+    return exp(logprob) * fma(at_least(logprob, splat(kFloor)), per_log, base);
+  }
+};
+
+}  // namespace
+}  // namespace fastalign::cpu

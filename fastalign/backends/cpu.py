@@ -1,0 +1,124 @@
+"""The `cpu` backend: the threaded, vectorized kernels of `csrc/cpu`."""
+
+from __future__ import annotations
+
+import importlib
+import os
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastalign.backends.interface import Backend, Cache, Logits, Rows, Slab, SlabKernels, Stats
+from fastalign.backends.pair_epilogue import PairEpilogue, PairOptions, Pairs, PairTerm
+from fastalign.backends.token_epilogue import Rollouts, TokenEpilogue, TokenOptions, TokenResults
+
+
+class CpuSlabKernels(SlabKernels):
+    """Wraps the native object, which holds the packed operands and the scratch memory."""
+
+    def __init__(self, native: Any, rows: Rows) -> None:
+        self._native, self._hidden = native, rows.hidden
+        self.width = native.width
+
+    def forward(self, slab: Slab, moments: Tensor, cache: Cache | None, extras: bool) -> None:
+        self._native.forward(slab, moments, cache, extras)
+
+    def gradient(
+        self, slab: Slab, coefficients: Tensor, cache: Cache | None, slots: Tensor | None
+    ) -> None:
+        self._native.gradient(slab, coefficients, cache, slots)
+
+    def new_hidden_grad(self) -> Tensor:
+        count, hidden_size = self._hidden.shape
+        padded = (count, self._native.hidden_grad_stride)
+        return self._hidden.new_zeros(padded, dtype=torch.float32)[:, :hidden_size]
+
+    def add_hidden_grad(self, slab: Slab, out: Tensor) -> None:
+        self._native.add_hidden_grad(slab, out)
+
+    def write_weight_grad(self, out: Tensor) -> None:
+        self._native.write_weight_grad(out)
+
+    def write_bias_grad(self, out: Tensor) -> None:
+        self._native.write_bias_grad(out)
+
+
+class CpuBackend(Backend, PairEpilogue, TokenEpilogue):
+    """Runs the best build of the kernels that the processor has, on torch's threads.
+
+    Attributes:
+        instruction_sets: The builds that can run here, by name, the best first.
+        instruction_set: The one in use.
+    """
+
+    name = "cpu"
+
+    def __init__(self, extension: Any) -> None:
+        self._extension = extension
+        self.tile = extension.TILE
+        self.instruction_sets: dict[str, Any] = extension.instruction_sets()
+        self.instruction_set = next(iter(self.instruction_sets))
+        self._process = os.getpid()
+
+    @property
+    def _kernels(self) -> Any:
+        return self.instruction_sets[self.instruction_set]
+
+    @property
+    def _threads(self) -> int:
+        # OpenMP's workers do not survive a fork, and the child would wait for them for ever.
+        return torch.get_num_threads() if os.getpid() == self._process else 1
+
+    def refusal(self, device: torch.device) -> str | None:
+        return None if device.type == "cpu" else f"the tensors are on {device}, not on the CPU"
+
+    def logits_forward(self, logits: Logits, extras: bool) -> Stats:
+        stats = Stats.empty(len(logits.targets), logits.values)
+        self._kernels.logits_forward(logits, extras, stats, self._threads)
+        return stats
+
+    def logits_backward(
+        self,
+        logits: Logits,
+        stats: Stats,
+        grad_logprobs: Tensor,
+        grad_entropy: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        self._kernels.logits_backward(
+            logits, stats, grad_logprobs, grad_entropy, out, self._threads
+        )
+
+    def slab_kernels(self, rows: Rows) -> SlabKernels:
+        return CpuSlabKernels(self._kernels.slab_kernels(rows, self._threads), rows)
+
+    def finish(self, moments: Tensor, vocabulary: int, extras: bool) -> Stats:
+        stats = Stats.empty(moments.shape[1], moments)
+        self._extension.finish(moments, vocabulary, extras, stats)
+        return stats
+
+    def empty_gradient(self, shape: torch.Size, like: Tensor) -> Tensor:
+        gradient = like.new_empty(shape)
+        self._extension.advise_huge_pages(gradient)
+        return gradient
+
+    def pair_epilogue(self, pairs: Pairs, options: PairOptions) -> tuple[Tensor, Tensor]:
+        terms = pairs.policy.new_empty((len(PairTerm), pairs.pair_count))
+        derivative = torch.empty_like(pairs.policy)
+        self._kernels.pair_epilogue(pairs, options, terms, derivative, self._threads)
+        return terms, derivative
+
+    def token_epilogue(self, rollouts: Rollouts, options: TokenOptions, out: TokenResults) -> None:
+        self._kernels.token_epilogue(rollouts, options, out, self._threads)
+
+
+def load() -> Backend:
+    """The backend, or an ImportError that says why there is none."""
+    try:
+        return CpuBackend(importlib.import_module("fastalign.backends._cpu"))
+    except ModuleNotFoundError as error:
+        raise ImportError(
+            "its extension was not built, so the fused matmul and the one-pass kernels are "
+            "missing. Install a C++20 compiler (g++ or clang++), then reinstall fastalign"
+        ) from error

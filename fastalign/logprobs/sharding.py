@@ -7,14 +7,26 @@ states' gradient in backward; a group is named by a string, so that operators ca
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from fastalign.backends.interface import IGNORED
+
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+_PRIME = 1_000_003
+
+# The ranks compare a weighted sum over the tokens of this many features, to this tolerance.
+_FEATURES = 8
+_ROUNDING = 0.05
+
+_UNDER_FSDP = (
+    "Under FSDP2, use fastalign.integrations.hf, or call the loss inside the head's forward."
+)
 
 
 class Shard(NamedTuple):
@@ -37,38 +49,67 @@ class Shard(NamedTuple):
 
 
 def localize(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, group: ProcessGroup | None
+    hidden: Tensor, weight: Tensor, bias: Any, group: ProcessGroup | None
 ) -> tuple[Tensor, Tensor, Tensor | None, str | None]:
     """Unwraps DTensors, and returns plain tensors with the name of the head's group."""
+    if group is not None and not isinstance(group, dist.ProcessGroup):
+        raise TypeError(
+            f"process_group must be a ProcessGroup that this rank belongs to, got {group!r}."
+        )
+    # Nothing can be a DTensor unless that module is loaded, and loading it is slow.
     module = sys.modules.get("torch.distributed.tensor")
     if module is not None:
         if isinstance(hidden, module.DTensor):
             hidden = hidden.full_tensor()
+        layouts = [
+            (x.device_mesh, tuple(x.placements)) if isinstance(x, module.DTensor) else None
+            for x in (weight, bias)
+        ]
+        if bias is not None and layouts[0] != layouts[1]:
+            raise ValueError(
+                f"weight and bias must be sharded alike, got {layouts[0] or 'a plain tensor'} and "
+                f"{layouts[1] or 'a plain tensor'}."
+            )
         if isinstance(weight, module.DTensor):
             if group is not None or tuple(weight.placements) != (module.Shard(0),):
                 raise ValueError(
                     f"weight is a DTensor with placements {weight.placements}; expected "
-                    "(Shard(0),) on a one-dimensional mesh, and no process_group."
+                    f"(Shard(0),) on a one-dimensional mesh, and no process_group. {_UNDER_FSDP}"
                 )
             group, weight = weight.device_mesh.get_group(), weight.to_local()
-        if bias is not None and isinstance(bias, module.DTensor):
-            bias = bias.to_local()
+            bias = None if bias is None else bias.to_local()
     return hidden, weight, bias, None if group is None else group.group_name
 
 
-def locate(weight: Tensor, targets: Tensor, group_name: str | None) -> Shard:
-    """Finds this rank's columns, and checks that the ranks score the same tokens."""
+def locate(
+    weight: Tensor,
+    targets: Tensor,
+    group_name: str | None,
+    hidden: Tensor | None = None,
+    shift: int = 0,
+) -> Shard:
+    """Finds this rank's columns, and checks that the ranks score the same tokens.
+
+    FSDP2 cuts a head just as tensor parallelism does, but gives each rank its own batch. Only the
+    data tells the two apart.
+    """
     if group_name is None:
         return Shard(0, len(weight), None)
     group = dist.distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type]
-    checksum = (
-        targets % 1_000_003 * torch.arange(1, len(targets) + 1, device=targets.device)
-    ).sum()
-    mine = torch.stack([checksum.new_tensor(len(weight)), checksum])
-    sizes, checksums = Shard(0, 0, group).gather(mine).T.tolist()
-    if len(set(checksums)) > 1:
-        raise ValueError(
-            "The head is sharded but its ranks hold different labels, as under FSDP2. Use "
-            "fastalign.integrations.hf, or call the loss inside the head's forward."
-        )
+    places = torch.arange(1, len(targets) + 1, device=targets.device)
+    mine = torch.zeros(2 + 2 * _FEATURES, dtype=torch.float64, device=targets.device)
+    mine[0], mine[1] = len(weight), (targets % _PRIME * (places % _PRIME) % _PRIME).sum()
+    if hidden is not None:
+        features = hidden[..., :_FEATURES].flatten(0, -2) if hidden.ndim > 1 else hidden[None, :1]
+        terms = torch.where(targets[:, None] != IGNORED, features.roll(shift, 0).double(), 0)
+        terms *= places.double().cos()[:, None]
+        mine[2:].view(2, -1)[:, : terms.shape[1]] = torch.stack([terms.sum(0), terms.norm(dim=0)])
+    everyone = Shard(0, 0, group).gather(mine).cpu()
+    sizes, checksums = everyone[:, :2].long().T.tolist()
+    sums, norms = everyone[:, 2:].chunk(2, dim=1)
+    # Ranks may round their hidden states differently. A NaN passes, and reaches the loss.
+    states_differ = (sums - sums[0]).norm(dim=1).max() > _ROUNDING * norms[0].norm()
+    if len(set(checksums)) > 1 or states_differ:
+        what = "labels" if len(set(checksums)) > 1 else "hidden states"
+        raise ValueError(f"The head is sharded but its ranks hold different {what}. {_UNDER_FSDP}")
     return Shard(sum(sizes[: dist.get_rank(group)]), sum(sizes), group)

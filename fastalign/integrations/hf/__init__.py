@@ -105,9 +105,10 @@ def token_stats(
     _check_arguments(input_ids, labels, model_kwargs)
     # With a cache, Transformers would not look for packed sequences.
     inputs = {"input_ids": input_ids, "use_cache": False, **model_kwargs}
+    starts = sequence_starts(inputs, labels)
     alone = without_replication(model)
     head = head_of(language_model, alone, inputs)
-    if (starts := sequence_starts(inputs, labels)) is not None:
+    if starts is not None:
         check_separation(language_model, alone, inputs, starts)
         labels = labels.masked_fill(starts, -100)
     request = Request(
@@ -119,8 +120,11 @@ def token_stats(
         virtual_tokens=_virtual_tokens(model),
     )
     values, output = score(language_model, head, model, inputs, request)
-    extras = {name: getattr(output, name, None) for name in ("aux_loss", "router_logits")}
-    return ModelStats(**values, **extras)
+    return ModelStats(
+        **values,
+        aux_loss=getattr(output, "aux_loss", None),
+        router_logits=getattr(output, "router_logits", None),
+    )
 
 
 def _check_arguments(input_ids: Tensor | None, labels: Tensor, kwargs: dict[str, Any]) -> None:

@@ -131,7 +131,7 @@ class _Probe:
         if not _same_to_rounding(result, expected):
             raise refusal(
                 self.model,
-                "its head does not return hidden @ weight.T + bias (a hook or a replaced forward "
+                "its head does not return hidden @ weight.T + bias (a hook or its own forward "
                 "changes the result)",
             )
         sent = result.new_empty(1, 3, vocab, dtype=torch.promote_types(result.dtype, torch.float32))
@@ -186,7 +186,7 @@ def _same_to_rounding(result: Tensor, expected: Tensor) -> bool:
         return False
     eps = max(torch.finfo(t.dtype).eps for t in (result, expected))
     result, expected = (t.cpu().double().nan_to_num(0, 0, 0) for t in (result, expected))
-    return bool((result - expected).norm() <= max(eps, 1e-5) * expected.norm())
+    return bool((result - expected).norm() <= max(eps / 2, 1e-5) * expected.norm())
 
 
 def _first_column(weight: Tensor) -> int:

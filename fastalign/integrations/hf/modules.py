@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -12,6 +12,8 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
+
+from fastalign.logprobs.checks import FLOAT_DTYPES
 
 
 def refusal(model: nn.Module, cause: str) -> NotImplementedError:
@@ -68,14 +70,26 @@ def find_projections(model: PreTrainedModel) -> list[nn.Linear]:
                 "its head carries a PEFT adapter (LoRA on the head, or trainable tokens); list "
                 "the head in modules_to_save instead",
             )
-        if type(layer).forward is not nn.Linear.forward:
+        if not _is_linear(layer):
             name = f"{type(layer).__module__}.{type(layer).__name__}"
             raise refusal(model, f"its head is a {name}, not a plain torch.nn.Linear")
     return layers
 
 
+def _is_linear(layer: nn.Module) -> bool:
+    """A subclass with a forward of its own passes if it holds only a float weight and a bias."""
+    if type(layer).forward is nn.Linear.forward:
+        return True
+    return (
+        isinstance(layer, nn.Linear)
+        and layer.weight.dtype in FLOAT_DTYPES
+        and not any(True for _ in layer.children())
+        and {name for name, _ in layer.named_parameters()} <= {"weight", "bias"}
+    )
+
+
 @contextmanager
-def intercepted(modules: list[nn.Module], replacement: Callable[..., Any]) -> Iterator[None]:
+def intercepted(modules: Sequence[nn.Module], replacement: Callable[..., Any]) -> Iterator[None]:
     """Run `replacement(module, original_forward, *args, **kwargs)` as each module's forward.
 
     The modules' hooks still run around it, so FSDP and DeepSpeed have gathered the weights. Other

@@ -59,11 +59,16 @@ def head_of(model: PreTrainedModel, call: Callable[..., Any], inputs: dict[str, 
     key = find_projections(model)[0].out_features, torch.is_inference_mode_enabled()
     with known.lock:
         if key not in known.heads:
-            if any(isinstance(value, Cache) for value in inputs.values()):
-                # A forward would extend the cache (prefix tuning has one), and masks count it in.
-                inputs = {name: inputs.get(name) for name in ("input_ids", "inputs_embeds")}
-            known.heads[key] = learn_head(model, lambda: call(**inputs))
+            known.heads[key] = learn_head(model, lambda: call(**repeatable(inputs)))
         return known.heads[key]
+
+
+def repeatable(inputs: dict[str, Any]) -> dict[str, Any]:
+    """Inputs for an extra forward, which must not extend a cache (prefix tuning has one)."""
+    if not any(isinstance(value, Cache) for value in inputs.values()):
+        return inputs
+    # Masks and positions count the cached tokens in, so they go too.
+    return {name: inputs[name] for name in ("input_ids", "inputs_embeds") if name in inputs}
 
 
 def score(

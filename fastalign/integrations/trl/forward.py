@@ -1,0 +1,174 @@
+"""Answers TRL's `model(..., fused_lm_head=True)` with fastalign's primitive."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+
+from fastalign.integrations.hf.modules import undisturbed
+from fastalign.integrations.hf.scoring import Request, head_of, repeatable, score
+
+SUPPORT_IDS = (
+    "fastalign does not normalize log-probs over vLLM's sampling mask (support_ids), which TRL "
+    "asks for when vllm_importance_sampling_correction meets top_p, top_k or min_p. Turn off one "
+    "or the other, or leave the trainer unpatched."
+)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """How the trainer had set up its own head.
+
+    Attributes:
+        outputs: The statistics beside the log-probs.
+        float32: TRL's `cast_lm_head_to_fp32`.
+        stock_references: TRL's own head has computed the reference log-probs already.
+    """
+
+    outputs: tuple[str, ...]
+    temperature: float
+    backend: str
+    float32: bool
+    stock_references: bool
+    mixed_precision: bool
+
+
+@contextmanager
+def use_fastalign_head(model: PreTrainedModel, settings: Settings) -> Iterator[None]:
+    stock, active = model.forward, True
+    fused = _Fused(model, stock, settings)
+
+    # `generate` checks its keywords against this signature.
+    @functools.wraps(type(model).forward)
+    def forward(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
+        if active and kwargs.pop("fused_lm_head", False):
+            return fused(*args, **kwargs)
+        return stock(*args, **kwargs)
+
+    model.forward = ours = MethodType(forward, model)
+    try:
+        yield
+    finally:
+        # Once training has begun, accelerate's autocast may hold this forward inside its own.
+        active = False
+        if model.forward is ours:
+            model.forward = stock
+
+
+class _Fused:
+    """The `fused_lm_head=True` branch of the forward that TRL gives a model."""
+
+    def __init__(
+        self, model: PreTrainedModel, stock: Callable[..., Any], settings: Settings
+    ) -> None:
+        self.model, self.stock, self.settings = model, stock, settings
+        self.unchecked = settings.stock_references
+
+    def __call__(
+        self,
+        input_ids: Tensor | None = None,
+        *,
+        labels: Tensor | None = None,
+        shift_labels: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        support_ids: Tensor | None = None,
+        score_ids: Tensor | None = None,
+        router_aux_loss_coef: float | None = None,
+        **kwargs: Any,
+    ) -> Any:
+        # Imported late, so that another TRL version is refused by name, not by an ImportError.
+        from trl.trainer.utils import FusedCausalLMOutput
+
+        if support_ids is not None:
+            raise NotImplementedError(SUPPORT_IDS)
+        if score_ids is not None:
+            raise NotImplementedError(
+                "fastalign does not support score_ids. Call unpatch(trainer)."
+            )
+        shift = shift_labels is None
+        targets = labels if shift else shift_labels
+        if targets is None:
+            raise ValueError("fused_lm_head=True needs labels or shift_labels.")
+        config = self.model.config.get_text_config()
+        inputs = {**kwargs, "input_ids": input_ids, "use_cache": False, "return_dict": True}
+        if getattr(config, "output_router_logits", False):
+            inputs.setdefault("output_router_logits", True)
+        if self.unchecked:
+            self._check_references(repeatable(inputs), targets)
+
+        values, output = self._score(inputs, targets, shift)
+        log_probs = values.pop("logprobs")
+        mask = targets[:, int(shift) :].to(log_probs.device) != -100
+        count = mask.sum().clamp(min=1) if num_items_in_batch is None else num_items_in_batch
+        loss, aux_loss = -log_probs.sum() / count, None
+        if inputs.get("output_router_logits"):
+            aux_loss = _aux_loss(output, config, inputs.get("attention_mask"), like=loss)
+            if router_aux_loss_coef is None:
+                router_aux_loss_coef = getattr(config, "router_aux_loss_coef", 0.0)
+            loss = loss + router_aux_loss_coef * aux_loss.to(loss.device)
+        return FusedCausalLMOutput(
+            loss=loss, log_probs=log_probs, label_mask=mask, aux_loss=aux_loss, **values
+        )
+
+    def _score(
+        self, inputs: dict[str, Any], labels: Tensor, shift: bool
+    ) -> tuple[dict[str, Tensor], Any]:
+        settings = self.settings
+        request = Request(
+            labels,
+            settings.outputs,
+            settings.temperature,
+            settings.backend,
+            shift=shift,
+            float32=settings.float32,
+        )
+        head = head_of(self.model, self.stock, inputs)
+        values, output = score(self.model, head, self.stock, inputs, request)
+        # TRL leaves out the first position. Copies, since FSDP2 warns of a view.
+        names = ("logprobs", *settings.outputs)
+        return {name: values[name][:, int(shift) :].clone() for name in names}, output
+
+    def _check_references(self, inputs: dict[str, Any], labels: Tensor) -> None:
+        """Where TRL's head misreads the model, its references would bias every log-ratio."""
+        with undisturbed(self.model):
+            theirs = self.stock(**inputs, labels=labels, fused_lm_head=True).log_probs
+            ours, _ = self._score(inputs, labels, shift=True)
+        # TRL rounds its logits, so the two differ in proportion to their size.
+        half = self.settings.mixed_precision or self.model.dtype.itemsize < 4
+        live = labels[:, 1:].to(theirs.device) != -100
+        allowed = (0.1 if half else 0.005) * (1 + ours["mean_logits"][live].abs().mean())
+        gap = (ours["logprobs"] - theirs)[live].abs().mean()
+        if gap > allowed:
+            raise NotImplementedError(
+                f"precompute_ref_log_probs ran on TRL's own head, whose log-probs for "
+                f"{type(self.model).__name__} are off by {gap:.3g} a token from the model's "
+                "forward. Set precompute_ref_log_probs=False."
+            )
+        self.unchecked = False
+
+
+def _aux_loss(output: Any, config: Any, attention_mask: Tensor | None, like: Tensor) -> Tensor:
+    """The model's own balance loss. For one that has none, TRL applies Mixtral's."""
+    if isinstance(getattr(output, "aux_loss", None), Tensor):
+        return output.aux_loss
+    if not hasattr(output, "router_logits"):
+        raise NotImplementedError(
+            f"router_aux_loss_coef is not 0, but the model's {type(output).__name__} has no "
+            "router_logits. Set router_aux_loss_coef=0."
+        )
+    if not output.router_logits:
+        return torch.zeros_like(like)
+    from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
+
+    experts = output.router_logits[0].shape[-1]
+    return load_balancing_loss_func(
+        output.router_logits, experts, config.num_experts_per_tok, attention_mask
+    )

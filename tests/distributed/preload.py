@@ -1,0 +1,6 @@
+"""What the fork server imports, so that each rank need not."""
+
+import transformers.models.llama.modeling_llama  # noqa: F401
+import trl.trainer.dpo_trainer  # noqa: F401
+
+import tests.integrations.trl.trainers  # noqa: F401

@@ -1,0 +1,73 @@
+"""ZeRO-3, whose parameters are empty except while their own module runs."""
+
+import importlib.util
+import os
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import fastalign
+from fastalign.integrations import hf
+from fastalign.integrations.trl import patch
+from tests.distributed.test_wrappers import MODELS, global_batch, share_of
+from tests.integrations.models import (
+    assert_same_gradients,
+    gradients,
+    own_logprobs,
+    tiny_model,
+    uneven_sum,
+)
+from tests.integrations.trl.trainers import make_trainer
+
+CONFIG = {
+    "train_micro_batch_size_per_gpu": 4,
+    "gradient_clipping": 0.0,
+    "zero_allow_untested_optimizer": True,
+    "zero_optimization": {
+        "stage": 3,
+        "stage3_param_persistence_threshold": 0,
+        "stage3_max_reuse_distance": 0,
+        "reduce_bucket_size": 10_000,
+    },
+}
+
+
+def zero3(folder):
+    os.environ |= {"DS_ACCELERATOR": "cpu", "TRITON_CACHE_DIR": str(folder)}
+    import deepspeed
+    from deepspeed.utils import safe_get_full_grad
+
+    # Gloo serves as well as the shared-memory all-reduce, which would have to be compiled.
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+
+    for kind in ("biased", "tied", "trimmed", "lora", "saved head", "trl"):
+        if kind == "trl":
+            model, alone = patch(make_trainer("DPO", folder)).model, tiny_model()
+            alone.load_state_dict(model.state_dict())
+        else:
+            model, alone = MODELS[kind](), MODELS[kind]()
+        trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
+        optimizer = torch.optim.SGD(trained.values(), lr=0)
+        engine, *_ = deepspeed.initialize(model=model, optimizer=optimizer, config=CONFIG)
+        for step in range(3):
+            inputs = global_batch(step)
+            if step == 2:
+                inputs["labels"][4:] = -100  # all of one rank's
+            expected = gradients(alone, uneven_sum(own_logprobs(alone, **inputs)))
+            mine, size = share_of(inputs)
+            if kind == "trl":
+                logprobs = F.pad(engine(**mine, fused_lm_head=True).log_probs, (1, 0))
+            else:
+                logprobs = hf.token_logprobs(engine, **mine)
+            engine.backward(size * uneven_sum(logprobs))
+            got = {name: safe_get_full_grad(trained[name]) for name in expected}
+            assert_same_gradients(got, expected)
+            engine.step()
+        with pytest.raises(ValueError, match="ZeRO-3"):
+            fastalign.LazyLogits(torch.ones(2, 16), model.get_output_embeddings().weight)
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs deepspeed")
+def test_zero3(fresh_ranks, tmp_path):
+    fresh_ranks.run(zero3, tmp_path)

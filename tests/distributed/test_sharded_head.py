@@ -1,0 +1,193 @@
+"""A head that is split by vocabulary, against float64 on the whole one."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.testing import assert_close
+
+import fastalign
+from fastalign import LazyLogits
+from fastalign.integrations.verl import linear_cross_entropy
+
+VOCAB, WIDTH = 1001, 24
+SIZES = [700, 0, 1, 300]
+OUTPUTS = ("entropy", "mean_logits", "is_top1", "log_sum_sq_probs")
+
+
+def problem(dtype=torch.float32):
+    torch.manual_seed(0)
+    hidden, weight, bias = torch.randn(4, 10, WIDTH), torch.randn(VOCAB, WIDTH), torch.randn(VOCAB)
+    labels = (hidden @ weight.T).argmax(-1)
+    labels[0, :5] = torch.tensor([0, 699, 700, 701, 1000])  # each edge of each shard
+    labels[1, :4] = -100
+    return *(x.to(dtype).requires_grad_() for x in (hidden, weight, bias)), labels
+
+
+def mine(tensor, sizes=SIZES):
+    return tensor.detach().split(sizes)[dist.get_rank()].clone()
+
+
+def objective(logprobs, entropy=None):
+    weights = torch.arange(logprobs.numel()).view(logprobs.shape) % 5 - 2
+    return (weights * logprobs).sum() + (0 if entropy is None else entropy.square().sum())
+
+
+def assert_near(got, expected, tolerance=1e-5):
+    assert got.shape == expected.shape
+    assert (got.double() - expected).norm() <= tolerance * expected.norm()
+
+
+def shard_and_group(dtype, frozen, entropy, options):
+    hidden, weight, bias, labels = problem(dtype)
+    wide = [x.detach().double().requires_grad_() for x in (hidden, weight, bias)]
+    logits = (wide[0] @ wide[1].T + wide[2]) * options.get("scale", 1)
+    if "softcap" in options:
+        logits = options["softcap"] * (logits / options["softcap"]).tanh()
+    logits, live = logits / 0.8, labels != -100
+    table = logits.log_softmax(-1)
+    expected = {
+        "logprobs": table.gather(-1, labels.clamp(min=0)[..., None])[..., 0] * live,
+        "entropy": -(table.exp() * table).sum(-1) * live,
+        "mean_logits": logits.mean(-1) * live,
+        "is_top1": logits.argmax(-1) == labels,
+        "log_sum_sq_probs": (2 * table).logsumexp(-1) * live,
+    }
+    objective(expected["logprobs"], expected["entropy"] if entropy else None).backward()
+
+    weight, bias = (mine(x).requires_grad_(not frozen) for x in (weight, bias))
+    lazy = LazyLogits(hidden, weight, bias, process_group=dist.group.WORLD, **options)
+    stats = fastalign.token_stats(lazy, labels, outputs=OUTPUTS, temperature=0.8)
+    objective(stats.logprobs, stats.entropy if entropy else None).backward()
+    assert_close(vars(stats), expected, atol=1e-4, rtol=0, check_dtype=False)
+    tolerance = 1e-5 if dtype == torch.float32 else 1e-2
+    assert_near(hidden.grad, wide[0].grad, tolerance)
+    if not frozen:
+        assert_near(weight.grad, mine(wide[1].grad), tolerance)
+        assert_near(bias.grad, mine(wide[2].grad), tolerance)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("frozen", "entropy", "options"),
+    [
+        (False, False, {}),
+        (False, False, {"cache_bytes": 0, "scale": 0.7}),
+        (False, True, {"softcap": 9.0}),
+        (True, False, {"softcap": 9.0}),
+        (True, True, {}),
+    ],
+    ids=str,
+)
+def test_uneven_and_empty_shards(ranks, dtype, frozen, entropy, options):
+    ranks.run(shard_and_group, dtype, frozen, entropy, options)
+
+
+def dtensor():
+    hidden, weight, bias, labels = problem()
+    reference = torch.tensor([-30.0, -20.0, -10.0, -15.0])
+    expected = fastalign.dpo_loss(
+        hidden.double() @ weight.double().T + bias, labels, reference
+    ).loss
+    expected_gradients = torch.autograd.grad(expected, (hidden, weight, bias))
+
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    leaves = [
+        distribute_tensor(x.detach(), mesh, [placement]).requires_grad_()
+        for x, placement in ((hidden, Shard(1)), (weight, Shard(0)), (bias, Shard(0)))
+    ]
+    loss = fastalign.dpo_loss(LazyLogits(*leaves), labels, reference).loss
+    assert_close(loss, expected.float())
+    for got, wanted in zip(torch.autograd.grad(loss, leaves), expected_gradients, strict=True):
+        assert_near(got.full_tensor(), wanted)
+
+
+def test_dtensors_through_a_loss(ranks):
+    ranks.run(dtensor)
+
+
+def traffic():
+    hidden, weight, _, labels = problem()
+    sent = []
+
+    def recording(collective, position):
+        def record(*args, **kwargs):
+            sent.append(args[position].numel())
+            return collective(*args, **kwargs)
+
+        return record
+
+    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
+    weight = distribute_tensor(weight.detach(), mesh, [Shard(0)]).requires_grad_()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(dist, "all_gather", recording(dist.all_gather, 1))
+        patch.setattr(dist, "all_reduce", recording(dist.all_reduce, 0))
+        before = dist.group.WORLD._get_sequence_number_for_group()
+        fastalign.token_logprobs(LazyLogits(hidden, weight), labels).sum().backward()
+        assert dist.group.WORLD._get_sequence_number_for_group() - before == len(sent)
+    live = int((labels != -100).sum())
+    assert [size for size in sent if size > 20] == [6 * live, live * WIDTH]
+
+
+def test_only_statistics_and_the_hidden_gradient_are_exchanged(ranks):
+    ranks.run(traffic)
+
+
+def nothing_live():
+    hidden, weight, _, labels = problem()
+    weight = mine(weight).requires_grad_()
+    lazy = LazyLogits(hidden, weight, process_group=dist.group.WORLD)
+    loss = fastalign.sft_loss(lazy, labels.fill_(-100)).loss
+    loss.backward()
+    assert loss == 0
+    assert not hidden.grad.any()
+    assert not weight.grad.any()
+
+
+def test_nothing_live(ranks):
+    ranks.run(nothing_live)
+
+
+def refusals():
+    hidden, weight, bias, labels = problem()
+    group, mesh = dist.group.WORLD, init_device_mesh("cpu", (dist.get_world_size(),))
+    lazy = LazyLogits(hidden, mine(weight), process_group=group)
+    with pytest.raises(IndexError, match=r"1001 is outside the vocabulary \[0, 1001\)"):
+        fastalign.token_logprobs(lazy, labels.masked_fill(labels == 0, VOCAB))
+    for other in (labels.roll(1, 0), torch.full_like(labels, -100)):
+        with pytest.raises(ValueError, match="different labels"):
+            fastalign.token_logprobs(lazy, other if dist.get_rank() == 3 else labels)
+
+    def spread(tensor, placement):
+        return distribute_tensor(tensor.detach(), mesh, [placement])
+
+    for arguments, options, message in [
+        ((spread(weight, Shard(1)),), {}, "Shard"),
+        ((spread(weight, Shard(0)),), {"process_group": group}, "process_group"),
+        ((spread(weight, Shard(0)), spread(bias, Replicate())), {}, "bias"),
+        ((weight,), {"process_group": mesh}, "ProcessGroup"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            LazyLogits(hidden, *arguments, **options)
+
+
+def test_every_rank_refuses_bad_input(ranks):
+    ranks.run(refusals)
+
+
+def verl():
+    hidden, weight, _, labels = problem()
+    expected = linear_cross_entropy(hidden.double(), weight.double(), labels, 0.7)
+    hidden_grad, weight_grad = torch.autograd.grad(objective(*expected), (hidden, weight))
+    weight = mine(weight).requires_grad_()
+    got = linear_cross_entropy(hidden, weight, labels, 0.7, "none", dist.group.WORLD)
+    objective(*got).backward()
+    assert_close(got, expected, atol=1e-4, rtol=0, check_dtype=False)
+    assert_near(weight.grad, mine(weight_grad))
+    dist.all_reduce(hidden.grad)  # as Megatron does
+    assert_near(hidden.grad, hidden_grad)
+
+
+def test_verls_caller_adds_up_the_hidden_gradient(ranks):
+    ranks.run(verl)

@@ -1,0 +1,36 @@
+"""A patched TRL trainer on two ranks."""
+
+import pytest
+
+from fastalign.integrations.trl import ScoreBeta, patch
+from tests.distributed.test_wrappers import MODELS, full, global_batch, shard, share_of
+from tests.integrations.models import assert_same_gradients, gradients, own_logprobs, uneven_sum
+from tests.integrations.trl.trainers import make_trainer, train
+
+
+def trainers(folder):
+    # Under DDP, with w = 0 making the dynamic β the stock one.
+    expected_changes, expected_logs = train(make_trainer("DPO", folder / "stock"))
+    trainer = patch(make_trainer("DPO", folder / "patched"), beta=ScoreBeta(w=0))
+    changes, logs = train(trainer)
+    assert type(trainer.model_wrapped).__name__ == "DistributedDataParallel"
+    assert_same_gradients(changes, expected_changes, tolerance=2e-3)
+    for step, expected in zip(logs, expected_logs, strict=True):
+        assert step.pop("beta/negative_margins") == 0.25  # of the whole data set
+        assert {name: step[name] for name in expected} == pytest.approx(expected, abs=1e-4)
+
+    # Under FSDP2 with the head as its own unit.
+    for kind in ("biased", "saved head"):
+        trainer = make_trainer("DPO", folder / kind, MODELS[kind]())
+        alone = MODELS[kind]()
+        alone.load_state_dict(trainer.model.state_dict(), strict=False)
+        model = shard(patch(trainer).model, "head")
+        inputs = global_batch(0)
+        expected = gradients(alone, uneven_sum(own_logprobs(alone, **inputs)[:, 1:]))
+        mine, size = share_of(inputs)
+        got = gradients(model, size * uneven_sum(model(**mine, fused_lm_head=True).log_probs))
+        assert_same_gradients({name: full(x) for name, x in got.items()}, expected)
+
+
+def test_ddp_and_fsdp2(fresh_ranks, tmp_path):
+    fresh_ranks.run(trainers, tmp_path)

@@ -1,0 +1,50 @@
+import peft
+import pytest
+import torch
+from torch.testing import assert_close
+
+from fastalign.integrations import hf
+from tests.integrations.models import (
+    Operators,
+    assert_matches_forward,
+    batch,
+    own_logprobs,
+    tiny_model,
+    with_lora,
+)
+
+
+def test_a_frozen_head_asks_only_for_the_hidden_gradient():
+    model = with_lora(tiny_model("gemma2"))
+    with Operators() as seen:
+        assert_matches_forward(model, batch())
+    (arguments,) = seen.arguments_of("head_forward")
+    assert [True, False, False] in [x for x in arguments if isinstance(x, list)]
+
+
+@pytest.mark.parametrize("family", ["phi", "qwen3"])
+def test_modules_to_save_and_the_disabled_adapter(family):
+    original = own_logprobs(tiny_model(family), **batch())
+    model = with_lora(tiny_model(family), modules_to_save=["lm_head"])
+    saved = model.get_output_embeddings().modules_to_save["default"]
+    saved.weight.data += 0.1 * torch.randn_like(saved.weight)
+    assert_matches_forward(model, batch())
+    assert saved.weight.grad.any()
+    with model.disable_adapter():
+        assert_close(hf.token_logprobs(model, **batch()).double(), original, atol=2e-5, rtol=0)
+
+
+@pytest.mark.parametrize("config", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+def test_prompt_learning(config):
+    model = peft.get_peft_model(tiny_model(), config(task_type="CAUSAL_LM", num_virtual_tokens=3))
+    assert_matches_forward(model, batch())
+
+
+@pytest.mark.parametrize(
+    "options", [{"target_modules": ["q_proj", "lm_head"]}, {"trainable_token_indices": [4, 5]}]
+)
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+def test_an_adapter_on_the_head_is_refused(options):
+    model = with_lora(tiny_model("qwen3"), **options)
+    with pytest.raises(NotImplementedError, match=r"LoRA on the head.*modules_to_save"):
+        hf.token_logprobs(model, **batch())

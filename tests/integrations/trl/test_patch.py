@@ -1,0 +1,165 @@
+from types import SimpleNamespace
+
+import peft
+import pytest
+import torch
+import trl
+from torch.testing import assert_close
+
+from fastalign.integrations.trl import ScoreBeta, patch, unpatch
+from tests.integrations.models import (
+    Operators,
+    assert_same_gradients,
+    batch,
+    own_logprobs,
+    tiny_model,
+    with_lora,
+)
+from tests.integrations.trl.trainers import make_trainer, train
+
+
+def lora(**options):
+    return peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj"], **options)
+
+
+# The trainer, the model family and the options.
+CASES = {
+    "dpo": ("DPO", "llama", {"gradient_accumulation_steps": 2}),
+    "dpo-wpo-ld": ("DPO", "gemma2", {"use_weighting": True, "ld_alpha": 0.5}),
+    "dpo-lora": ("DPO", "llama", {"peft_config": lambda: lora(modules_to_save=["lm_head"])}),
+    "dpo-prefix": (
+        "DPO",
+        "llama",
+        {
+            "peft_config": lambda: peft.PrefixTuningConfig(
+                task_type="CAUSAL_LM", num_virtual_tokens=2
+            ),
+            "gradient_checkpointing": False,
+        },
+    ),
+    "dpo-precomputed": ("DPO", "granite", {"precompute_ref_log_probs": True}),
+    "dpo-experts": ("DPO", "mixtral", {}),
+    "dpo-experts-without-a-loss": ("DPO", "glm4_moe", {"router_aux_loss_coef": 0.1}),
+    "kto": ("KTO", "phi", {}),
+    "grpo": ("GRPO", "qwen3", {"temperature": 1.7, "entropy_coef": 0.1, "num_iterations": 2}),
+    "rloo": ("RLOO", "cohere", {"temperature": 0.6}),
+}
+
+
+def build(case, folder):
+    kind, family, options = CASES[case]
+    options = {name: x() if callable(x) else x for name, x in options.items()}
+    return make_trainer(kind, folder, tiny_model(family), **options)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_patched_steps_match_stock_ones(case, tmp_path, monkeypatch):
+    expected_changes, expected_logs = train(build(case, tmp_path))
+    trainer = patch(build(case, tmp_path))
+    if "precomputed" not in case:  # there, TRL's head is run once to check its references
+        monkeypatch.delattr(trl.trainer.utils, "_ChunkedLogProbFunction")
+    with Operators() as seen:
+        changes, logs = train(trainer)
+    assert len(seen.arguments_of("head_backward")) >= 2
+    assert len(logs) == 2
+    assert logs == [pytest.approx(step, rel=1e-4, abs=1e-5) for step in expected_logs]
+    assert_same_gradients(changes, expected_changes, tolerance=2e-3)
+
+
+@pytest.mark.parametrize("family", ["recurrent_gemma", "mpt", "modernbert-decoder", "inkling_text"])
+def test_families_whose_head_trl_misreads(family, tmp_path):
+    model, inputs = tiny_model(family), batch()
+    trainer = make_trainer("DPO", tmp_path, model, precompute_ref_log_probs=False)
+    expected = own_logprobs(model, **inputs)[:, 1:].float()
+    assert (model(**inputs, fused_lm_head=True).log_probs - expected).abs().max() > 0.01
+    patch(trainer)
+    assert_close(model(**inputs, fused_lm_head=True).log_probs, expected, atol=2e-5, rtol=0)
+
+
+def test_references_from_a_misread_head_are_refused(tmp_path):
+    trainer = make_trainer("DPO", tmp_path, tiny_model("mpt"), precompute_ref_log_probs=True)
+    with pytest.raises(NotImplementedError, match="precompute_ref_log_probs=False"):
+        patch(trainer).train()
+
+
+def test_every_field_of_the_output(tmp_path):
+    trainer = make_trainer("DPO", tmp_path, tiny_model("mixtral"), use_weighting=True)
+    inputs = batch() | {"fused_lm_head": True}
+    calls = [
+        inputs,
+        inputs | {"output_router_logits": True, "num_items_in_batch": 50},
+        inputs | {"shift_labels": inputs["labels"].roll(-1, 1), "labels": None},
+    ]
+    expected = [dict(trainer.model(**call)) for call in calls]
+    patch(trainer)
+    assert_close([dict(trainer.model(**call)) for call in calls], expected)
+
+
+def test_float32_head_under_autocast(tmp_path):
+    trainer = make_trainer(
+        "GRPO", tmp_path, tiny_model().bfloat16(), bf16=True, cast_lm_head_to_fp32=True
+    )
+    for model in (trainer.model, trainer.ref_model):
+        model.lm_head.weight.data *= 1.003  # no longer bfloat16 values
+
+    def logprobs():
+        with trainer.accelerator.autocast():
+            models = (trainer.model, trainer.ref_model)
+            return [model(**batch(), fused_lm_head=True).log_probs for model in models]
+
+    expected = logprobs()
+    patch(trainer)
+    assert_close(logprobs(), expected)
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_unpatch_after_training(bf16, tmp_path):
+    trainer = make_trainer("DPO", tmp_path, bf16=bf16)
+    attributes, reference_forward = set(vars(trainer)), trainer.ref_model.forward
+    patch(trainer, beta=ScoreBeta())
+    unpatch(trainer)
+    assert set(vars(trainer)) == attributes
+    assert trainer.ref_model.forward is reference_forward
+
+    def ours_ran():
+        with Operators() as seen:
+            trainer.evaluate(trainer.train_dataset)
+        return len(seen.arguments_of("head_forward"))
+
+    patch(trainer, backend="torch").train()
+    assert ours_ran() == 2
+    unpatch(trainer)
+    assert ours_ran() == 0
+    patch(trainer)
+    assert ours_ran() == 2
+
+
+def test_refusals_name_their_cause_and_change_nothing(tmp_path, monkeypatch):
+    trainer = make_trainer("GRPO", tmp_path)
+    forward = trainer.model.forward
+    with pytest.raises(NotImplementedError, match="SFTTrainer is not supported"):
+        patch(object.__new__(trl.SFTTrainer))
+    with pytest.raises(ValueError, match="beta is for a DPOTrainer"):
+        patch(trainer, beta=ScoreBeta())
+    with pytest.raises(ValueError, match="backend"):
+        patch(trainer, backend="fast")
+    with pytest.raises(RuntimeError, match="not patched"):
+        unpatch(trainer)
+    vllm = SimpleNamespace(return_sampling_mask=True)
+    for owner, name, value, message in [
+        (trl, "__version__", "1.2.0", r"TRL 1\.2\.0 is installed"),
+        (trainer, "vllm_generation", vllm, "vllm_importance_sampling_correction"),
+        (trainer, "ref_model", with_lora(tiny_model(), target_modules=["lm_head"]), "LoRA"),
+    ]:
+        with monkeypatch.context() as changed:
+            changed.setattr(owner, name, value, raising=False)
+            with pytest.raises(NotImplementedError, match=message):
+                patch(trainer)
+    assert trainer.model.forward is forward
+
+    patch(trainer)
+    with pytest.raises(RuntimeError, match="patched already"):
+        patch(trainer)
+    for name in ("support_ids", "score_ids"):
+        with pytest.raises(NotImplementedError, match=name):
+            trainer.model(**batch(), fused_lm_head=True, **{name: torch.ones(4, 9, 2).long()})

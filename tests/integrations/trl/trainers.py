@@ -1,0 +1,90 @@
+"""Tiny TRL trainers that take the same steps whenever they are built the same way."""
+
+import torch
+import torch.distributed as dist
+import trl
+from datasets import Dataset
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import PreTrainedTokenizerFast, PrinterCallback
+
+from tests.integrations.models import VOCAB, tiny_model
+
+MARGINS = [2.0, 0.0, -3.0, 0.5, 9.0, 1.0, -0.5, 4.0]
+
+
+def _tokenizer():
+    words = ["<pad>", "<s>", "</s>", *map(str, range(3, VOCAB))]
+    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<pad>"))
+    core.pre_tokenizer = pre_tokenizers.Whitespace()
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
+    )
+
+
+def _texts(first, shortest):
+    return [
+        "".join(f" {3 + (first + 7 * row + 13 * n) % 80}" for n in range(shortest + row % 3))
+        for row in range(len(MARGINS))
+    ]
+
+
+def dataset(kind):
+    columns = {"prompt": _texts(0, 2)}
+    if kind == "DPO":
+        columns |= {"chosen": _texts(20, 2), "rejected": _texts(41, 3)}
+        columns |= {"score_chosen": [5 + x for x in MARGINS], "score_rejected": [5] * len(MARGINS)}
+    if kind == "KTO":
+        columns |= {"completion": _texts(20, 2), "label": [x > 0.5 for x in MARGINS]}
+    return Dataset.from_dict(columns)
+
+
+def _reward(completion_ids, **_):
+    return [float(sum(ids) % 5) for ids in completion_ids]
+
+
+def make_trainer(kind, folder, model=None, *, peft_config=None, data=None, **options):
+    """Two SGD steps of TRL's `kind` trainer. Its policy differs from its reference."""
+    model = tiny_model() if model is None else model
+    model.save_pretrained(folder / "model")  # TRL loads its reference from here
+    if dist.is_initialized():
+        dist.barrier()  # only rank 0 has saved
+    model.config._name_or_path = str(folder / "model")
+    defaults = {
+        "output_dir": str(folder),
+        "use_cpu": True,
+        "bf16": False,
+        "optim": "sgd",
+        "learning_rate": 0.05,
+        "max_steps": 2,
+        "per_device_train_batch_size": 4,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+    }
+    arguments = {}
+    if kind in ("GRPO", "RLOO"):
+        defaults |= {"num_generations": 2, "max_completion_length": 4, "beta": 0.1}
+        arguments["reward_funcs"] = _reward
+    torch.manual_seed(0)
+    trainer = getattr(trl, f"{kind}Trainer")(
+        model,
+        args=getattr(trl, f"{kind}Config")(**defaults | options),
+        train_dataset=dataset(kind) if data is None else data,
+        processing_class=_tokenizer(),
+        peft_config=peft_config,
+        **arguments,
+    )
+    trainer.remove_callback(PrinterCallback)
+    if peft_config is None:  # with equal models, rounding would decide the reward accuracy
+        trainer.model.get_output_embeddings().weight.data *= 0.9
+    return trainer
+
+
+def train(trainer):
+    """What training changed in each parameter, and what each step logged."""
+    before = {name: p.detach().clone() for name, p in trainer.model.named_parameters()}
+    trainer.train()
+    changes = {name: p.detach() - before[name] for name, p in trainer.model.named_parameters()}
+    steps = trainer.state.log_history[:-1]
+    return changes, [{name: x for name, x in step.items() if "time" not in name} for step in steps]

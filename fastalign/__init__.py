@@ -1,11 +1,20 @@
 """Fused kernels for the losses that align language models."""
 
+from fastalign import signals
 from fastalign.logprobs.lazy import LazyLogits
 from fastalign.logprobs.stats import TokenStats, token_logprobs, token_stats
 from fastalign.losses.batch import LossOutput
 from fastalign.losses.beta import DynamicBeta
 from fastalign.losses.dpo import dpo_loss
+from fastalign.losses.grpo import grpo_loss
+from fastalign.losses.is_reshape import is_reshape_loss
+from fastalign.losses.kto import kto_loss
+from fastalign.losses.ppo import ppo_loss, ppo_value_loss
+from fastalign.losses.reference_free import cpo_loss, orpo_loss, simpo_loss
+from fastalign.losses.reinforce import reinforce_loss
+from fastalign.losses.reward import reward_loss
 from fastalign.losses.sft import sft_loss
+from fastalign.signals import adaptive_gamma, transform_rewards
 
 __version__ = "0.1.0"
 
@@ -14,8 +23,21 @@ __all__ = [
     "LazyLogits",
     "LossOutput",
     "TokenStats",
+    "adaptive_gamma",
+    "cpo_loss",
     "dpo_loss",
+    "grpo_loss",
+    "is_reshape_loss",
+    "kto_loss",
+    "orpo_loss",
+    "ppo_loss",
+    "ppo_value_loss",
+    "reinforce_loss",
+    "reward_loss",
     "sft_loss",
+    "signals",
+    "simpo_loss",
     "token_logprobs",
     "token_stats",
+    "transform_rewards",
 ]

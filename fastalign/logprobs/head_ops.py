@@ -114,7 +114,7 @@ def _head_forward(
     extras: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     kernels = select(backend, hidden.device, dtype)
-    head = Head(weight, bias, sharding.locate(weight, targets, group))
+    head = Head(weight, bias, sharding.locate(weight, targets, group, hidden, shift))
     count, lowest, highest = summary.tolist()
     check_label_range(lowest, highest, head.shard.vocabulary)
     stats, ticket = _empty_results(hidden, targets, dtype)

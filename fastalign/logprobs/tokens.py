@@ -56,6 +56,8 @@ class Tokens:
         live: `[N]`, bool.
         offsets: `[count + 1]`, int64, rising from 0 to `N`; None for equal lengths.
         owner: `[N]`, the sequence of each position; None for equal lengths.
+        intact: Whether `offsets` are the ones given, where that could not be checked. If not,
+            every live target is out of range, so that the results are NaN.
         temperature: A number, or `[N]`.
         live_rows: Kept by the first pass over a head, so that a second needs no sync.
     """
@@ -66,6 +68,7 @@ class Tokens:
     count: int
     offsets: Tensor | None
     owner: Tensor | None
+    intact: Tensor | None
     shift: int
     temperature: float | Tensor
     backend: str
@@ -101,7 +104,7 @@ def parse_tokens(labels: Tensor, common: Common) -> Tokens:
     targets = labels.reshape(-1).long()
     live = _live(labels, targets, common.get("ignore_index", -100), common.get("mask"))
     length = labels.shape[-1] if labels.ndim else 1
-    cu_seqlens, offsets, owner = common.get("cu_seqlens"), None, None
+    cu_seqlens, offsets, owner, intact = common.get("cu_seqlens"), None, None, None
     if cu_seqlens is None:
         count = 1
         for size in labels.shape[:-1]:
@@ -115,7 +118,8 @@ def parse_tokens(labels: Tensor, common: Common) -> Tokens:
         owner = torch.searchsorted(offsets[1:], positions, right=True)
         if shift:
             live = live & (positions != offsets[owner])
-        targets = torch.where(intact, targets, -1)
+        if intact is not None:
+            targets = torch.where(intact, targets, -1)
 
     temperature = common.get("temperature", 1.0)
     if isinstance(temperature, Tensor):
@@ -134,6 +138,7 @@ def parse_tokens(labels: Tensor, common: Common) -> Tokens:
         count,
         offsets,
         owner,
+        intact,
         int(shift),
         temperature,
         backend,
@@ -156,8 +161,8 @@ def _live(labels: Tensor, targets: Tensor, ignore_index: int, mask: Tensor | Non
     return live.logical_and(mask.reshape(-1))
 
 
-def _offsets(cu_seqlens: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
-    """Offsets that are safe to index with, and whether they are the ones given."""
+def _offsets(cu_seqlens: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Offsets that are safe to index with, and `Tokens.intact`."""
     check_tensor("cu_seqlens", cu_seqlens, INTEGER_DTYPES, labels.device)
     total = labels.numel()
     if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] < (2 if total else 1):
@@ -169,11 +174,13 @@ def _offsets(cu_seqlens: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
     offsets[-1:].fill_(total)
     offsets = offsets.cummax(0).values
     intact = (offsets == cu_seqlens).all()
-    if readable(cu_seqlens) and not intact:
+    if not readable(cu_seqlens):
+        return offsets, intact
+    if not intact:
         raise ValueError(
             f"cu_seqlens must rise from 0 to the number of labels, {total}; got {cu_seqlens}."
         )
-    return offsets, intact
+    return offsets, None
 
 
 def _temperatures(temperature: Tensor, count: int, device: torch.device) -> Tensor:

@@ -71,7 +71,10 @@ class Batch:
                     f"token_stats(..., outputs=({output!r},))."
                 )
             fields[output] = self.per_token(f"{name}.{output}", getattr(source, output))
-        return TokenStats(self.per_token(name, source.logprobs), **fields)
+        logprobs = self.per_token(name, source.logprobs)
+        if self.tokens.intact is not None:
+            logprobs = logprobs * torch.where(self.tokens.intact, 1, torch.nan)
+        return TokenStats(logprobs, **fields)
 
     def frozen_logprobs(self, name: str, source: Source) -> Tensor:
         """The log-probs of a model that gets no gradient."""
@@ -110,15 +113,15 @@ class Batch:
         return isinstance(source, LazyLogits)
 
 
-def check_normalizer(normalizer: float | Tensor | None) -> None:
+def check_normalizer(normalizer: float | Tensor | None, name: str = "normalizer") -> None:
     """Raises unless `normalizer` is None, or one number that is finite and not negative."""
     if isinstance(normalizer, Tensor):
         if normalizer.numel() != 1:
-            raise ValueError(f"normalizer has shape {list(normalizer.shape)}; expected one number.")
+            raise ValueError(f"{name} has shape {list(normalizer.shape)}; expected one number.")
         if readable(normalizer):
-            check_number("normalizer", normalizer.item(), at_least=0)
+            check_number(name, normalizer.item(), at_least=0)
     elif normalizer is not None:
-        check_number("normalizer", normalizer, at_least=0)
+        check_number(name, normalizer, at_least=0)
 
 
 def divide(total: Tensor, count: int | Tensor, normalizer: float | Tensor | None) -> Tensor:

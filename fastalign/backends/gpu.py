@@ -7,6 +7,7 @@ compiled, and then answers as for one device with one stream.
 from __future__ import annotations
 
 import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -30,6 +31,19 @@ def is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
+@contextlib.contextmanager
+def allowing_syncs(device: torch.device) -> Iterator[None]:
+    """Suspends the user's `set_sync_debug_mode`, for a check that runs once and has to wait."""
+    mode = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
+    if mode:
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)
+
+
 def is_amd() -> bool:
     """Whether torch's "cuda" devices are AMD's."""
     return torch.version.hip is not None
@@ -38,6 +52,13 @@ def is_amd() -> bool:
 def capability(device: torch.device) -> tuple[int, int]:
     """An NVIDIA card's compute capability, such as `(9, 0)`; `(0, 0)` for what is no card."""
     return torch.cuda.get_device_capability(device) if device.type == "cuda" else (0, 0)
+
+
+def architecture(device: torch.device) -> str:
+    """The card's instruction set, such as "sm_90" or "gfx942"."""
+    if device.type == "cuda" and is_amd():
+        return str(torch.cuda.get_device_properties(device).gcnArchName).partition(":")[0]
+    return "sm_{}{}".format(*capability(device))
 
 
 def allows_tf32() -> bool:

@@ -5,6 +5,9 @@ python examples/train_dpo.py --data pairs.jsonl   # prompt, chosen, rejected[, s
 """
 
 from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,26 +17,14 @@ from plumbing import data, preferences
 from plumbing.data import Group
 from plumbing.models import Policy
 from plumbing.options import Options, positive, weight
-from plumbing.tokens import Encoder
+from plumbing.tokens import Encoder, count_tokens
 from plumbing.trainer import Metrics, Trainer
 
-
-def parse(argv: list[str] | None) -> Namespace:
-    options = Options("dpo", __doc__, lr=1e-5, steps=40, batch_size=8, unit="pairs")
-    add = options.add_argument_group("loss").add_argument
-    add("--loss", default="sigmoid", help="a loss_type of dpo_loss")
-    add("--beta", type=positive, default=0.1, help="β at a margin of 0")
-    add("--beta-w", type=weight, default=0.5, help="β rises to (1 + w) β; 0 keeps it constant")
-    add("--beta-k", type=positive, default=0.5, help="how fast β rises with the margin")
-    add("--label-smoothing", type=weight, default=0.0, help="the share of flipped labels")
-    add("--safety-weight", type=weight, default=0.0, help="λ, for a second margin")
-    add("--reward-model", help="score the pairs with this model")
-    add("--safety-model", help="take the second margin from this model")
-    add("--precompute-reference", action="store_true", help="and keep no second model")
-    args = options.parse(argv)
-    if not args.safety_weight:
-        options.refuse(args, "without --safety-weight", "safety_model")
-    return args
+REFERENCE_FREE: dict[str, Callable[..., fa.LossOutput]] = {
+    "simpo": fa.simpo_loss,
+    "cpo": fa.cpo_loss,
+    "orpo": fa.orpo_loss,
+}
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -42,36 +33,92 @@ def main(argv: list[str] | None = None) -> None:
     train, held_out = data.pairs(args, encoder)
     policy = Policy(args, encoder)
     trainer = Trainer(args, policy, shown=("loss", "rewards/accuracies", "rewards/margins"))
-    reference = preferences.prepare(trainer, policy, train + held_out)
+    preferences.add_scores(trainer, train + held_out)
+    reference = None
+    if args.loss[0] not in REFERENCE_FREE:
+        reference = preferences.reference(trainer, policy, train + held_out)
+    preferences.save(trainer, train + held_out)
 
-    def objective(pairs: list[Group], normalizer: float) -> tuple[Tensor, Metrics]:
+    def objective(pairs: list[Group], **normalizers: float) -> tuple[Tensor, Metrics]:
         samples = data.stack(pairs)
-        ref_logprobs = reference(samples)
+        ref_logprobs = reference(samples) if reference else None
         out = trainer.model(samples)
-
-        def loss_at(margins: list[float]) -> fa.LossOutput:
-            margin = torch.tensor(margins, device=trainer.device)
-            return fa.dpo_loss(
-                out.stats,
-                out.labels,
-                ref_logprobs,
-                beta=fa.DynamicBeta(margin, args.beta, args.beta_w, args.beta_k),
-                loss_type=args.loss,
-                label_smoothing=args.label_smoothing,
-                normalizer=normalizer,
-                backend=args.backend,
-            )
-
-        loss, metrics = loss_at(preferences.margins(pairs, "score"))
+        loss_at = partial(pair_loss, args, out.stats, out.labels, ref_logprobs, **normalizers)
+        loss, metrics = loss_at(preferences.margins(pairs, "score", trainer.device))
         if args.safety_weight:
             # Two margins are two losses on the same log-probs: one pass over the vocabulary.
-            safety = loss_at(preferences.margins(pairs, "safety"))
+            safety = loss_at(preferences.margins(pairs, "safety", trainer.device))
             loss = (loss + args.safety_weight * safety.loss) / (1 + args.safety_weight)
-            metrics |= {"safety/beta/mean": safety.metrics["beta/mean"]}
+            metrics["safety/beta/mean"] = safety.metrics["beta/mean"]
         return loss, metrics
 
-    for pairs in trainer.steps(train, held_out, lambda pairs: trainer.measure(objective, pairs)):
-        trainer.update(objective, pairs)
+    for pairs in trainer.steps(train, held_out, partial(trainer.measure, objective)):
+        nll = {}
+        if {"sft", "cpo", "orpo"} & set(args.loss):  # these hold a mean over the chosen tokens
+            nll["nll_normalizer"] = trainer.share(count_tokens([chosen for chosen, _ in pairs]))
+        trainer.update(partial(objective, **nll), pairs)
+
+
+def pair_loss(
+    args: Namespace,
+    policy: fa.TokenStats,
+    labels: Tensor,
+    reference: Tensor | None,
+    margin: Tensor,
+    **options: Any,
+) -> fa.LossOutput:
+    beta = args.beta
+    if has_dynamic_beta(args):
+        beta = fa.DynamicBeta(margin, base=args.beta, w=args.beta_w, k=args.beta_k)
+    if args.label_smoothing:
+        options["label_smoothing"] = args.label_smoothing
+    if reference is None:
+        return REFERENCE_FREE[args.loss[0]](policy, labels, beta=beta, **options)
+    return fa.dpo_loss(
+        policy,
+        labels,
+        reference,
+        beta=beta,
+        loss_type=args.loss,
+        loss_weights=args.loss_weights,
+        **options,
+    )
+
+
+def has_dynamic_beta(args: Namespace) -> bool:
+    """AOT sorts the pairs apart, and SFT alone has no β."""
+    return args.beta_w > 0 and args.loss != ["sft"] and not {"aot", "aot_unpaired"} & set(args.loss)
+
+
+def parse(argv: list[str] | None) -> Namespace:
+    options = Options("dpo", __doc__, lr=1e-5, steps=40, batch_size=8, unit="pairs")
+    add = options.add_argument_group("loss").add_argument
+    add("--loss", nargs="+", default=["sigmoid"], help="dpo_loss's types, or simpo, cpo or orpo")
+    add("--loss-weights", nargs="+", type=weight, help="one for each --loss")
+    add("--beta", type=positive, default=0.1, help="β at a margin of 0")
+    add("--beta-w", type=weight, default=0.5, help="β rises to (1 + w) β; 0 keeps it constant")
+    add("--beta-k", type=positive, default=0.5, help="how fast β rises with the margin")
+    add("--label-smoothing", type=weight, default=0.0, help="the share of flipped labels")
+    add("--safety-weight", type=weight, default=0.0, help="λ, the weight of a second margin")
+    add("--reward-model", help="score the pairs with this model")
+    add("--safety-model", help="take the second margin from this model")
+    add("--precompute-reference", action="store_true", help="up front, to hold no second model")
+    args = options.parse(argv)
+    free = args.loss[0] in REFERENCE_FREE
+    if free:
+        options.refuse(args, f"with {args.loss[0]}", "precompute_reference", "loss_weights")
+        if len(args.loss) > 1:
+            options.error(f"--loss {args.loss[0]} cannot be mixed with others")
+    if not has_dynamic_beta(args):
+        options.refuse(args, "while β is constant", "beta_k", "safety_weight", "reward_model")
+        if args.beta_w:
+            options.refuse(args, "with this --loss", "beta_w")
+    if not args.safety_weight:
+        options.refuse(args, "without --safety-weight", "safety_model")
+    with options.checking():
+        stats, labels = fa.TokenStats(-torch.ones(2, 2)), torch.zeros(2, 2, dtype=torch.long)
+        pair_loss(args, stats, labels, None if free else -torch.ones(2), torch.zeros(1))
+    return args
 
 
 if __name__ == "__main__":

@@ -2,7 +2,8 @@
 
 - `files`, `cells`, `layouts`, `tokens`, `data`: from `--data` to token ids.
 - `generated`: the default data.
-- `models`, `preferences`, `sampling`, `verifiers`: the policy, its reference and its rewards.
+- `models`, `preferences`: the policy, its reference, reward models and margins.
+- `sampling`, `verifiers`, `rollouts`, `replay`: completions and their rewards.
 - `options`, `trainer`, `run`: the command line, the optimization loop and the output folder.
 """
 

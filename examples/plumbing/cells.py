@@ -21,7 +21,11 @@ class BadRow(ValueError):
 
 def find(row: Row, *names: str) -> str | None:
     """The first of `names` that the row fills in."""
-    return next((name for name in names if row.fields.get(name, "") not in ("", [])), None)
+    for name in names:
+        value = row.fields.get(name, "")
+        if (value.strip() if isinstance(value, str) else value) not in ("", []):
+            return name
+    return None
 
 
 def number(row: Row, *names: str) -> float | None:
@@ -31,8 +35,6 @@ def number(row: Row, *names: str) -> float | None:
     value = row.fields[name]
     if isinstance(value, str):
         value = value.strip().lower().replace("−", "-")
-        if not value:
-            return None
         if not row.decimal_comma and re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", value):
             raise BadRow(f"{name} is {value!r}, which is ambiguous; write it without a comma")
         value = _TRUTH.get(value, value.replace(",", "."))
@@ -48,7 +50,7 @@ def string(row: Row, name: str) -> str:
     value = row.fields.get(name, "")
     if isinstance(value, list | dict):
         raise BadRow(f"{name} must be a string, got {value!r:.60}")
-    return value if isinstance(value, str) else json.dumps(value, default=str)
+    return _whole(value, name) if isinstance(value, str) else json.dumps(value, default=str)
 
 
 def text(row: Row, name: str) -> Text:
@@ -80,4 +82,12 @@ def _message(turn: Any, name: str) -> dict[str, Any]:
     content = fields.pop("content", fields.pop("value", "" if "tool_calls" in fields else None))
     if not isinstance(role, str) or not isinstance(content, str):
         raise BadRow(f"each message of {name} needs a role and a text content, got {turn!r:.80}")
-    return {"role": _ROLES.get(role.lower(), role.lower()), "content": content, **fields}
+    role = _ROLES.get(role.lower(), role.lower())
+    return {"role": role, "content": _whole(content, name), **fields}
+
+
+def _whole(value: str, name: str) -> str:
+    """JSON can hold half of an emoji, which no tokenizer takes."""
+    if half := re.search("[\ud800-\udfff]", value):
+        raise BadRow(f"{name} holds {half[0]!r}, which is half of a character")
+    return value

@@ -61,7 +61,7 @@ def read(
             if not args.skip_bad_rows:
                 raise SystemExit(f"{row.where}: {error} (--skip-bad-rows goes on)") from None
             note(f"{row.where}: skipped: {error}")
-    if not groups:
+    if not any(groups):
         raise SystemExit(f"{source}: no usable rows")
     if encoder.shortened:
         note(
@@ -88,6 +88,12 @@ def split(items: list[Item], held_out: int) -> tuple[list[Item], list[Item]]:
         [item for item, key in zip(items, keys, strict=True) if key not in held],
         [item for item, key in zip(items, keys, strict=True) if key in held],
     )
+
+
+def without(samples: list[Sample], held_out: list[Sample]) -> list[Sample]:
+    """Those of `samples` whose prompt is not held out."""
+    held = set(map(_prompt_key, held_out))
+    return [sample for sample in samples if _prompt_key(sample) not in held]
 
 
 def write_pairs(path: Path, groups: list[Group]) -> None:

@@ -54,7 +54,7 @@ def read_rows(source: str, columns: Collection[str]) -> Iterator[Row]:
 
 
 def column_name(name: str) -> str:
-    return re.sub(r"[\s-]+", "_", name.strip().lower())
+    return re.sub(r"[\s-]+", "_", name.strip().strip('"').lower())
 
 
 def _row(record: Any, where: str, decimal_comma: bool = False) -> Row:
@@ -138,7 +138,9 @@ def _json_rows(path: Path, text: str) -> Iterator[Row]:
 def _csv_rows(path: Path, lines: list[str], columns: Collection[str]) -> Iterator[Row]:
     csv.field_size_limit(2**31 - 1)
     start, delimiter, header = _csv_header(path, lines, columns)
-    reader = csv.reader(lines[start:], delimiter=delimiter, strict=True)
+    # A completion may begin with a space, so spaces are dropped only if the header has them too.
+    spaced = f"{delimiter} " in lines[start - 1]
+    reader = csv.reader(lines[start:], delimiter=delimiter, skipinitialspace=spaced, strict=True)
     line = start + 1
     try:
         for cells in reader:

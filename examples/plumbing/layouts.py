@@ -28,6 +28,7 @@ class Sample:
     score: float | None = None
     safety: float | None = None
     reference: float | None = None  # the reference model's summed log-prob
+    sampler_logprobs: list[float] | None = None  # per token, of the model that drew it
     finished: bool = True  # False if sampling stopped at the length limit
     prompt_ids: list[int] = field(default_factory=list)
     completion_ids: list[int] = field(default_factory=list)
@@ -50,6 +51,8 @@ def pair(row: Row) -> list[Sample]:
         sample.score = number(row, f"score_{side}", f"{side}_score", f"{side}_rating")
         sample.safety = number(row, f"safety_{side}")
         sample.reference = number(row, f"ref_{side}_logps")
+    if not any(sample.completion for sample in samples):
+        raise BadRow("chosen and rejected are both empty")
     for kind in ("score", "safety", "reference"):
         if sum(getattr(sample, kind) is None for sample in samples) == 1:
             raise BadRow(f"only one of chosen and rejected has a {kind} value; give both or none")
@@ -62,7 +65,8 @@ def demonstrations(row: Row) -> list[Sample]:
         return pair(row)[:1]
     name = find(row, *_COMPLETION)
     if name and (prompt := _prompt(row)):
-        return _split(prompt, [text(row, name)], row)
+        undesirable = str(row.fields.get("label")).lower() == "false"  # TRL's unpaired layout
+        return [] if undesirable else _split(prompt, [text(row, name)], row)
     name = find(row, *_CONVERSATION, "text")
     if name is None:
         raise _missing(row, "a prompt and a completion, or messages, or text")
@@ -147,6 +151,8 @@ def _with_system(row: Row, turns: Messages) -> Messages:
 def _prompt(row: Row) -> Text | None:
     name = find(row, *_PROMPT, *_CONVERSATION)
     if name is None:
+        if "prompt" in row.fields:
+            raise BadRow("prompt is empty")
         return None
     prompt = text(row, name)
     if isinstance(prompt, list):

@@ -208,7 +208,8 @@ def _load(kind: Any, name: str, args: Namespace, *, frozen: bool, **options: Any
 
 def _make_trainable(network: Any, args: Namespace, task: str) -> Any:
     if args.gradient_checkpointing:
-        network.gradient_checkpointing_enable({"use_reentrant": False})
+        renamed = getattr(network, "activation_checkpointing_enable", None)
+        (renamed or network.gradient_checkpointing_enable)({"use_reentrant": False})
     if not args.lora:
         return network
     import peft  # slow to import, and needed only here

@@ -1,11 +1,13 @@
 """The command line that every trainer shares."""
 
 import argparse
+import contextlib
 import json
 import math
 import os
+import sys
 from argparse import ArgumentParser, Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +16,12 @@ import torch
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-def _bounded(kind: type, lowest: float, expected: str) -> Callable[[str], Any]:
+def _bounded(
+    kind: type, lowest: float, expected: str, highest: float = sys.float_info.max
+) -> Callable[[str], Any]:
     def convert(text: str) -> Any:
         try:
-            if lowest <= (value := kind(text)) < math.inf:
+            if lowest <= (value := kind(text)) <= highest:
                 return value
         except ValueError:
             pass
@@ -30,6 +34,7 @@ count = _bounded(int, 1, "a whole number of at least 1")
 count_or_zero = _bounded(int, 0, "a whole number of at least 0")
 positive = _bounded(float, math.ulp(0), "a number above 0")
 weight = _bounded(float, 0, "a number of at least 0")
+share = _bounded(float, 0, "a number from 0 to 1", 1)
 
 
 class _Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
@@ -115,6 +120,14 @@ class Options(ArgumentParser):
         for name in names:
             if getattr(args, name) != self.get_default(name):
                 self.error(f"--{name.replace('_', '-')} has no effect {reason}")
+
+    @contextlib.contextmanager
+    def checking(self) -> Iterator[None]:
+        """For a trial call of the loss: what fastalign refuses is reported before a model loads."""
+        try:
+            yield
+        except (TypeError, ValueError) as error:
+            self.error(str(error))
 
     def _resumed(self, args: Namespace, argv: list[str] | None) -> Namespace:
         run = Path(args.resume)

@@ -12,59 +12,68 @@ from .models import Policy, RewardModel
 from .trainer import Trainer
 
 
-def margins(pairs: list[Group], kind: str) -> list[float]:
+def margins(pairs: list[Group], kind: str, device: torch.device) -> Tensor:
     """Chosen minus rejected `score` or `safety`. An unscored pair has 0, and so the base β."""
-    return [(getattr(a, kind) or 0.0) - (getattr(b, kind) or 0.0) for a, b in pairs]
+    gaps = [(getattr(a, kind) or 0.0) - (getattr(b, kind) or 0.0) for a, b in pairs]
+    return torch.tensor(gaps, device=device)
 
 
-def prepare(
-    trainer: Trainer, policy: Policy, pairs: list[Group], *, needs_reference: bool = True
-) -> Callable[[list[Sample]], Tensor]:
-    """Run the models that the options name over `pairs`, and save what they gave.
-
-    Returns:
-        A function from samples to the reference's `[B]` summed log-probs. It takes them from the
-        data where they are given, and computes each of the others once.
-    """
+def add_scores(trainer: Trainer, pairs: list[Group]) -> None:
+    """Replace the data's scores with those of `--reward-model` and `--safety-model`."""
     args, samples = trainer.args, flatten(pairs)
     for kind, name in (("score", args.reward_model), ("safety", args.safety_model)):
         if name:
-            model = RewardModel.load(args, name, trainer.device)
-            for sample, score in zip(samples, trainer.map(model.rewards, samples), strict=True):
+            scores = trainer.map(RewardModel.load(args, name, trainer.device).rewards, samples)
+            for sample, score in zip(samples, scores, strict=True):
                 setattr(sample, kind, score)
     if args.safety_weight and all(sample.safety is None for sample in samples):
         raise SystemExit(
             "--safety-weight needs --safety-model, or safety_chosen and safety_rejected in the data"
         )
+    if all(sample.score is None for sample in samples):
+        note("the pairs have no score_chosen and score_rejected, so each has a margin of 0")
 
-    missing = [sample for sample in samples if sample.reference is None]
-    if needs_reference:
-        _check_given_reference(policy, samples)
-    if args.precompute_reference:
-        sums = trainer.map(lambda piece: policy.logprobs(piece).sum(1).tolist(), missing)
-        for sample, value in zip(missing, sums, strict=True):
-            sample.reference = value
+
+def reference(
+    trainer: Trainer, policy: Policy, pairs: list[Group]
+) -> Callable[[list[Sample]], Tensor]:
+    """A function from samples to the reference model's `[B]` summed log-probs.
+
+    Those that the data lacks are computed once: all of them now with `--precompute-reference`,
+    and otherwise by a frozen copy of `policy` when they are first needed.
+    """
+    _check_given(policy, [sample for sample in flatten(pairs) if sample.reference is not None][:8])
+    missing = [sample for sample in flatten(pairs) if sample.reference is None]
+    if trainer.args.precompute_reference:
+        _store(missing, trainer.map(lambda piece: policy.logprobs(piece).sum(1).tolist(), missing))
+    frozen = policy.reference() if missing and not trainer.args.precompute_reference else None
+
+    def sums(samples: list[Sample]) -> Tensor:
+        if frozen and (new := [sample for sample in samples if sample.reference is None]):
+            _store(new, frozen(new).sum(1).tolist())
+        return torch.tensor([sample.reference for sample in samples], device=trainer.device)
+
+    return sums
+
+
+def save(trainer: Trainer, pairs: list[Group]) -> None:
+    """Keep what was computed up front, so that another run can read it with `--data`."""
+    args = trainer.args
     computed = args.reward_model or args.safety_model or args.precompute_reference
     if computed and trainer.rank == 0 and not args.resume:
         write_pairs(trainer.run.path / "pairs.jsonl", pairs)
-    live = needs_reference and missing and not args.precompute_reference
-    frozen = policy.reference() if live else None
-
-    def reference(samples: list[Sample]) -> Tensor:
-        if frozen and (new := [sample for sample in samples if sample.reference is None]):
-            for sample, value in zip(new, frozen(new).sum(1).tolist(), strict=True):
-                sample.reference = value
-        return torch.tensor([sample.reference for sample in samples], device=trainer.device)
-
-    return reference
 
 
-def _check_given_reference(policy: Policy, samples: list[Sample]) -> None:
+def _store(samples: list[Sample], sums: list[float]) -> None:
+    for sample, value in zip(samples, sums, strict=True):
+        sample.reference = value
+
+
+def _check_given(policy: Policy, samples: list[Sample]) -> None:
     """Another reference model is fine; another template or length limit is a silent fault."""
-    given = [sample for sample in samples if sample.reference is not None][:8]
-    for sample, own in zip(
-        given, policy.logprobs(given).sum(1).tolist() if given else [], strict=True
-    ):
+    if not samples:
+        return
+    for sample, own in zip(samples, policy.logprobs(samples).sum(1).tolist(), strict=True):
         if not math.isclose(own, sample.reference or 0.0, rel_tol=0.02, abs_tol=0.5):
             note(
                 f"warning: the data gives a reference log-prob of {sample.reference:.1f} where "

@@ -7,14 +7,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 from .layouts import Sample
 from .models import Policy
-from .options import Options, count, positive
-
-
-def add_options(options: Options) -> None:
-    add = options.add_argument_group("sampling").add_argument
-    add("--temperature", type=positive, default=1.0, help="of sampling, and of every log-prob")
-    add("--sample-batch-size", type=count, default=64, help="completions generated at once")
-    options.generated_completion_tokens = 20
 
 
 def stop_tokens(policy: Policy) -> list[int]:

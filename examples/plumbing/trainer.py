@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 import sys
 import zlib
 from argparse import Namespace
@@ -55,6 +56,7 @@ class Trainer:
                 f"--batch-size {args.batch_size} cannot be shared by {self.processes} processes"
             )
         self.args, self.shown, self.keep = args, shown, keep
+        self.process_group = torch.distributed.group.WORLD if self.processes > 1 else None
         self.device, self.run = accelerator.device, Run(args)
         self.unwrapped, self.model = model, accelerator.prepare(model)
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
@@ -130,8 +132,7 @@ class Trainer:
                 count, so the gradient is the same however the batch is cut up.
             tensors: `[items]` or `[items, C]`; the objective gets its micro-batch's part of each.
         """
-        # DDP averages over the processes, so each divides by its share of the total.
-        normalizer = sum(self.gather([count(items)])) / self.processes
+        normalizer = self.share(count(items))
         pieces = list(self._micro_batches(items, tensors))
         for number, (piece, parts) in enumerate(pieces, 1):
             sync = last and number == len(pieces)
@@ -152,7 +153,13 @@ class Trainer:
     def log(self, metrics: Metrics, weight: float = 1.0) -> None:
         """A step reports the weighted mean of what was logged during it, over all processes."""
         for name, value in metrics.items():
-            self._logged[name].append((float(value), weight))
+            if name != "num_tokens":  # one micro-batch's count, which is not to be averaged
+                number = value.item() if isinstance(value, Tensor) else value
+                self._logged[name].append((number, weight))
+
+    def share(self, count: float) -> float:
+        """The normalizer for a mean over all processes' counts. DDP averages their gradients."""
+        return float(sum(self.gather([count])) / self.processes)
 
     def gather(self, values: list[Any]) -> list[Any]:
         """Every process's `values`, joined in the order of the ranks."""
@@ -203,8 +210,8 @@ class Trainer:
         self._logged.clear()
         metrics = {}
         for name, entries in merged.items():
-            if extreme := {"min": min, "max": max}.get(name.rpartition("/")[2]):
-                metrics[name] = extreme(value for value, _ in entries)
+            if extreme := re.search(r"(?<![a-z])(min|max)(?![a-z])", name):
+                metrics[name] = (min if extreme[0] == "min" else max)(v for v, _ in entries)
             elif total := sum(weight for _, weight in entries):
                 metrics[name] = sum(value * weight for value, weight in entries) / total
         if self.rank == 0:

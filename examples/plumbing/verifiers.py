@@ -3,27 +3,16 @@
 import re
 from fractions import Fraction
 
-import torch
-from torch import Tensor
-
 from .layouts import Sample
 
 _NUMBER = re.compile(
-    r"(?:(?<![\w)])-)?\$?(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?=\.\d)(?<![\w.]))(?:\.\d+|/[1-9]\d*)?"
+    r"(?:(?<![\w)])-)?\$?"  # a minus sign, unless it subtracts
+    r"(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+|(?<![\w.])(?=\.\d))"  # 1,200 or 1200, or nothing before .5
+    r"(?:\.\d+|/[1-9]\d*)?"
 )
 _MARKED = re.compile(
     r"####(.*)|\\boxed\{((?:[^{}]|\{[^{}]*\})*)\}|<answer>(.*?)</answer>|^A:(.*)", re.M
 )
-
-
-def verify(samples: list[Sample]) -> dict[str, Tensor]:
-    """`[B]` rewards of 0 or 1, by name."""
-    return {
-        "accuracy": torch.tensor(
-            [float(is_right(str(s.completion), s.answer or "")) for s in samples]
-        ),
-        "format": torch.tensor([float(is_well_formed(s)) for s in samples]),
-    }
 
 
 def is_right(completion: str, answer: str) -> bool:

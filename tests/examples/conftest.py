@@ -1,7 +1,10 @@
+import itertools
 import sys
 from pathlib import Path
 
 import pytest
+
+from .runs import PAIRS, main, small_run, write_rows
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 sys.path.insert(0, str(EXAMPLES))
@@ -54,3 +57,24 @@ def save_tiny_model(path, family="llama", template=TEMPLATE, **options):
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     return save_tiny_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def pairs_file(tmp_path_factory):
+    return write_rows(tmp_path_factory.mktemp("data") / "pairs.jsonl", PAIRS)
+
+
+@pytest.fixture
+def train(tiny_model, pairs_file, tmp_path, monkeypatch):
+    """`train("dpo", "--lora")` takes three small steps, and returns the run's folder."""
+    from plumbing.run import Run
+
+    monkeypatch.setattr(Run, "plot", lambda self: None)  # it would take longer than the training
+    numbers = itertools.count()
+
+    def run(name, *arguments):
+        output = tmp_path / f"run{next(numbers)}"
+        main(name, *small_run(tiny_model, pairs_file), "--output", output, *arguments)
+        return output
+
+    return run

@@ -1,0 +1,124 @@
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import pytest
+
+from plumbing.trainer import Trainer
+
+from .conftest import EXAMPLES
+from .runs import PAIRS, assert_same_run, curve, main, metrics, small_run, write_rows
+
+
+@pytest.fixture
+def interrupted(train, tmp_path, monkeypatch):
+    """Like `train`, but stopped during step 4, which is one step after its checkpoint."""
+
+    def run(name, *arguments):
+        batch = Trainer._batch
+
+        def stop_at_step_4(self, items, step):
+            if step == 4:
+                raise KeyboardInterrupt
+            return batch(self, items, step)
+
+        with monkeypatch.context() as patch:
+            patch.setattr(Trainer, "_batch", stop_at_step_4)
+            with pytest.raises(KeyboardInterrupt):
+                train(name, *arguments, "--save-every", 2, "--output", tmp_path / "stopped")
+        return tmp_path / "stopped"
+
+    return run
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "sft",
+        "reward --lora 2",
+        "dpo --precompute-reference",
+        "grpo --passes 2",
+        "ppo --sft-weight 1 --lora 2",
+        "is_reshape --online --buffer-size 6",
+    ],
+)
+def test_a_resumed_run_ends_as_an_unbroken_one(train, interrupted, command):
+    command = [*command.split(), "--steps", 5]
+    run = interrupted(*command)
+    main(command[0], "--resume", run)
+    unbroken = train(*command)
+    assert_same_run(run, unbroken, exact=True)
+    assert metrics(run) == metrics(unbroken)
+    assert not (run / "checkpoint.pt").exists()
+
+
+def test_what_resume_refuses(interrupted, tmp_path, capsys):
+    data = write_rows(tmp_path / "a.jsonl", PAIRS)
+    run = interrupted("sft", "--steps", 5, "--data", data)
+    for arguments, message in [
+        (("sft", "--resume", run, "--lr", 1), "was started with --lr 0.003"),
+        (("dpo", "--resume", run), "started by train_sft.py"),
+        (("sft", "--resume", tmp_path), "no checkpoint.pt"),
+    ]:
+        with pytest.raises(SystemExit):
+            main(*arguments)
+        assert message in capsys.readouterr().err
+    write_rows(data, PAIRS[:-2])
+    with pytest.raises(SystemExit, match="the data has changed"):
+        main("sft", "--resume", run)
+    assert len(curve(run, "loss")) == 3
+
+
+def test_a_finished_run_is_never_overwritten(train, capsys):
+    run = train("sft")
+    before = metrics(run)
+    with pytest.raises(SystemExit):
+        train("sft", "--output", run)
+    assert "is in use" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        main("sft", "--resume", run)
+    assert "has finished" in capsys.readouterr().err
+    assert metrics(run) == before
+
+
+def test_an_epoch_sees_every_item_once(tiny_model, pairs_file, train, tmp_path, monkeypatch):
+    seen, update = [], Trainer.update
+
+    def record(self, objective, items, *arguments):
+        seen.extend(sample.prompt for sample in items)
+        update(self, objective, items, *arguments)
+
+    monkeypatch.setattr(Trainer, "update", record)
+    options = ["--model", tiny_model, "--data", pairs_file, "--output", tmp_path / "run"]
+    main("sft", *options, "--epochs", 2, "--batch-size", 8, "--held-out", 0)
+    assert sorted(seen[:20]) == sorted(seen[20:]) == sorted(row["prompt"] for row in PAIRS)
+    assert seen[:20] != seen[20:]
+
+
+def test_a_diverged_run_stops_and_saves_no_model(train, tmp_path):
+    with pytest.raises(SystemExit, match="gradient's norm is nan"):
+        train("sft", "--lr", 1e30, "--output", tmp_path / "run")
+    assert not (tmp_path / "run" / "model").exists()
+
+
+def test_two_processes_match_one(train, tiny_model, pairs_file, tmp_path):
+    # Three held-out pairs and an NLL term: the processes' shares of both are unequal.
+    options = ["--loss", "sigmoid", "sft", "--micro-batch-size", "2", "--held-out", "3"]
+    options += ["--precompute-reference", "--save-every", "2"]
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    run = tmp_path / "two"
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+    script = [str(EXAMPLES / "train_dpo.py"), *small_run(tiny_model, pairs_file), *options]
+    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
+    environment["PYTHONPATH"] = os.pathsep.join([str(EXAMPLES.parent), *sys.path])
+    subprocess.run(
+        [*torchrun, *script, "--output", str(run)], env=environment, check=True, timeout=600
+    )
+    names = ("loss", "grad_norm", "beta/min", "held_out/rewards/margins")
+    assert_same_run(run, train("dpo", *options), names)
+    assert json.loads((run / "model" / "config.json").read_text())["model_type"] == "llama"

@@ -97,7 +97,7 @@ def check_variant(variant: Variant, beta: Beta) -> None:
         if not variant.reads("tau"):
             _refuse(variant, "discopop_tau", "leave it out")
     if variant.nll_normalizer is not None:
-        check_normalizer(variant.nll_normalizer)
+        check_normalizer(variant.nll_normalizer, "nll_normalizer")
         if not variant.reads("nll"):
             _refuse(variant, "nll_normalizer", "it is for a mix with 'sft'")
     if not variant.is_fused() and _varies(beta):

@@ -151,7 +151,7 @@ class _Pairs:
         if nll_normalizer is not None and not self.nll_weight:
             raise ValueError("cpo_alpha=0 would ignore nll_normalizer; leave it out.")
         check_normalizer(normalizer)
-        check_normalizer(nll_normalizer)
+        check_normalizer(nll_normalizer, "nll_normalizer")
         self.normalizer, self.nll_normalizer = normalizer, nll_normalizer
         batch = Batch(labels, common, policy)
         self.count = batch.pair_count()

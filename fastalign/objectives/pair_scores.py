@@ -22,8 +22,9 @@ def bounded(exponential: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 
     A clamp would stay finite too, but would drop the gradient of the worst pairs.
     """
-    excess = torch.relu(x - MAX_EXPONENT)
-    return exponential(x.clamp(max=MAX_EXPONENT)) + math.exp(MAX_EXPONENT) * excess
+    # `clamp` passes no gradient at the bound itself.
+    capped = torch.where(x > MAX_EXPONENT, MAX_EXPONENT, x)
+    return exponential(capped) + math.exp(MAX_EXPONENT) * torch.relu(x - MAX_EXPONENT)
 
 
 def box_cox(log_t: Tensor, power: float) -> Tensor:

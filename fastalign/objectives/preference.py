@@ -12,12 +12,13 @@ ODDS_EPSILON = 1e-12
 
 def log_odds(logprobs: Tensor) -> Tensor:
     """`log(p / (1 − p))`, which ORPO (arXiv 2403.07691) compares between a pair's two sides."""
-    below_zero = logprobs.clamp(max=0) - ODDS_EPSILON
-    # Each form of log(1 − p) is exact, slope included, on its own side of p = 1/e. The clamps
-    # keep the form that is not taken finite.
-    near_one = torch.log(-torch.expm1(below_zero.clamp(min=-1)))
-    near_zero = torch.log1p(-torch.exp(below_zero.clamp(max=-1)))
-    return logprobs - torch.where(below_zero > -1, near_one, near_zero)
+    below_zero = torch.where(logprobs > 0, 0, logprobs) - ODDS_EPSILON
+    # Each form of log(1 − p) is exact, slope included, on its own side of p = 1/e. The form that
+    # is not taken gets a harmless argument.
+    is_likely = below_zero > -1
+    near_one = torch.log(-torch.expm1(torch.where(is_likely, below_zero, -1)))
+    near_zero = torch.log1p(-torch.exp(torch.where(is_likely, -1, below_zero)))
+    return logprobs - torch.where(is_likely, near_one, near_zero)
 
 
 def kto(ratios: Tensor, desirable: Tensor, beta: Tensor, baseline: Tensor) -> Tensor:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+import torch
 from torch import Tensor
 
 from fastalign.logprobs.checks import check_choice, check_number
@@ -114,6 +115,8 @@ def ppo_value_loss(
         losses, clipped = clipped_value(values, old, returns, epsilon)
         metrics["value/clip_ratio"] = mean(clipped)
     total = (sequences.mean(losses) if aggregation == "sequence_mean" else losses).sum()
+    if batch.tokens.intact is not None:
+        total = total * torch.where(batch.tokens.intact, 1, torch.nan)
     count = denominator(batch, aggregation, tokens)
 
     errors = returns - values.detach()

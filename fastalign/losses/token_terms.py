@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fastalign.backends.token_epilogue import Rollouts, TokenEpilogue
+from fastalign.backends.token_epilogue import Rollouts, TokenEpilogue, TokenTerm
 from fastalign.losses.batch import Batch, LossOutput, divide
 from fastalign.losses.fused import can_fuse
 from fastalign.losses.rollouts import Objective
@@ -32,9 +32,9 @@ def policy_loss(
         terms = terms.new_zeros((terms.shape[0], 1))
     tokens = batch.sequences.live.sum()
     count = denominator(batch, objective.aggregation, tokens)
-    sums = terms.sum(1)
-    _, _, _, kl, entropy, drift, *clips = (sums / tokens.clamp(min=1)).unbind()
-    metrics["policy_loss"], metrics["num_tokens"] = divide(sums[1], count, None), tokens
+    _, _, _, kl, entropy, drift, *clips = (terms.sum(1) / tokens.clamp(min=1)).unbind()
+    metrics["policy_loss"] = divide(_without_entropy(terms, objective), count, None)
+    metrics["num_tokens"] = tokens
     if rollouts.reference is not None:
         metrics["kl"] = kl
     if rollouts.entropy is not None:
@@ -61,11 +61,22 @@ def denominator(batch: Batch, aggregation: str, tokens: Tensor) -> int | Tensor:
     return batch.tokens.live.shape[0] if offsets is None else count * offsets.diff().max()
 
 
+def _without_entropy(terms: Tensor, objective: Objective) -> Tensor:
+    """The summed surrogate and KL term: what TRL logs as the policy loss."""
+    loss, surrogate, lengths, kl, *_ = terms.unbind()
+    if objective.regularizers.entropy_coef == 0:
+        return loss.sum()
+    if objective.regularizers.kl_coef == 0:
+        return surrogate.sum()
+    kl = kl / lengths.clamp(min=1) if objective.aggregation == "sequence_mean" else kl
+    return (surrogate + objective.regularizers.kl_coef * kl).sum()
+
+
 def _clip_metrics(
     terms: Tensor, means: list[Tensor], per_sequence: bool, objective: Objective
 ) -> dict[str, Tensor]:
     """TRL's shares: of the tokens, or of the sequences where these are clipped as a whole."""
-    lengths, clips = terms[2], terms[-3:]
+    lengths, clips = terms[int(TokenTerm.LENGTH)], terms[int(TokenTerm.LOW_CLIPS) :]
     filled, shares = lengths > 0, clips / lengths.clamp(min=1)
     if per_sequence and objective.surrogate == "clipped":
         means = list((shares.sum(1) / filled.sum().clamp(min=1)).unbind())

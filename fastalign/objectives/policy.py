@@ -51,8 +51,12 @@ def kl(logprobs: Tensor, reference: Tensor, estimator: str) -> Tensor:
         return -delta
     if estimator == "k2":
         return 0.5 * delta.square()
+    # Near the reference autograd's `exp(δ) − 1` would cancel, so the series stands in there.
     delta = _capped(delta)
-    return delta.expm1() - delta
+    is_near = delta.abs() < 0.01
+    x = torch.where(is_near, delta, 0)
+    series = x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * (1 / 120 + x / 720))))
+    return torch.where(is_near, series, delta.expm1() - delta)
 
 
 def _clip(
@@ -130,9 +134,8 @@ def clipped_value(
     """PPO's `½ max((V − R)², (clip(V, V_old ± ε) − R)²)`, and where the clipped one is larger."""
     held = values.detach().clamp(old_values - epsilon, old_values + epsilon)
     free_error, held_error = (values - returns).square(), (held - returns).square()
-    clipped = held_error > free_error
-    # A NaN in `old_values` fails every comparison, so it is added to reach the loss.
-    return 0.5 * torch.where(clipped, held_error, free_error) + 0 * held, clipped
+    is_free = held_error <= free_error  # false for a NaN, which must reach the loss
+    return 0.5 * torch.where(is_free, free_error, held_error), ~is_free
 
 
 def _by_sign(advantages: Tensor, values: tuple[float, float]) -> Tensor:

@@ -68,8 +68,7 @@ class Layout:
         self._mask = as_mask(mask)
         tokens = parse_tokens(self._mask.long(), {"ignore_index": 0, "cu_seqlens": cu_seqlens})
         self.sequences = Sequences(tokens.live, tokens.count, tokens.offsets, tokens.owner)
-        # Offsets that could not be checked without a sync leave a label of −1.
-        self._intact = tokens.targets != -1
+        self._intact = tokens.intact
 
     def per_token(self, name: str, values: Tensor) -> Tensor:
         """`[N]`, with 0 where the mask is."""
@@ -90,5 +89,6 @@ class Layout:
 
     def result(self, values: Tensor) -> Tensor:
         """Floating `[N]` values in the mask's shape, with 0 where the mask is."""
-        values = torch.where(self._intact, values, math.nan)
+        if self._intact is not None:
+            values = torch.where(self._intact, values, math.nan)
         return self.sequences.masked(values).view(self._mask.shape)

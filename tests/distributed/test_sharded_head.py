@@ -158,6 +158,9 @@ def refusals():
     for other in (labels.roll(1, 0), torch.full_like(labels, -100)):
         with pytest.raises(ValueError, match="different labels"):
             fastalign.token_logprobs(lazy, other if dist.get_rank() == 3 else labels)
+    lazy = LazyLogits(hidden.roll(dist.get_rank(), 0), mine(weight), process_group=group)
+    with pytest.raises(ValueError, match="different hidden states"):
+        fastalign.token_logprobs(lazy, labels)
 
     def spread(tensor, placement):
         return distribute_tensor(tensor.detach(), mesh, [placement])
@@ -174,6 +177,19 @@ def refusals():
 
 def test_every_rank_refuses_bad_input(ranks):
     ranks.run(refusals)
+
+
+def harmless_differences():
+    hidden, weight, _, labels = problem()
+    expected = fastalign.token_logprobs(LazyLogits(hidden, weight), labels, shift=True)
+    hidden = hidden.detach() * (1 + 1e-7 * dist.get_rank())
+    hidden[1, :3], hidden[:, -1] = dist.get_rank(), torch.nan  # these score no label
+    lazy = LazyLogits(hidden, mine(weight), process_group=dist.group.WORLD)
+    assert_close(fastalign.token_logprobs(lazy, labels, shift=True), expected, atol=1e-4, rtol=0)
+
+
+def test_ranks_may_differ_in_rounding_and_at_ignored_positions(ranks):
+    ranks.run(harmless_differences)
 
 
 def verl():

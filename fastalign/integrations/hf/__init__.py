@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any
 
 from torch import Tensor, nn
@@ -117,7 +118,7 @@ def token_stats(
         temperature,
         backend,
         cache_bytes=cache_bytes,
-        virtual_tokens=_virtual_tokens(model),
+        virtual_tokens=_virtual_tokens(model, language_model),
     )
     values, output = score(language_model, head, model, inputs, request)
     return ModelStats(
@@ -141,8 +142,8 @@ def _check_arguments(input_ids: Tensor | None, labels: Tensor, kwargs: dict[str,
         raise ValueError("input_ids is None and there are no inputs_embeds: give one of them")
 
 
-def _virtual_tokens(model: nn.Module) -> int:
-    for module in model.modules():
-        if hasattr(type(module), "active_peft_config"):
-            return getattr(module.active_peft_config, "num_virtual_tokens", None) or 0
+def _virtual_tokens(model: nn.Module, language_model: nn.Module) -> int:
+    for wrapper in takewhile(lambda module: module is not language_model, model.modules()):
+        if hasattr(type(wrapper), "active_peft_config"):
+            return getattr(wrapper.active_peft_config, "num_virtual_tokens", None) or 0
     return 0

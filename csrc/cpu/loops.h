@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/arguments.h"
+#include "memory.h"
 #include "vec.h"
 
 namespace fastalign::cpu {
@@ -44,6 +45,17 @@ void parallel_for_uneven(int64_t tasks, [[maybe_unused]] int threads, const Body
 // Waking the other threads costs about as much as touching this many elements.
 constexpr int threads_for(int64_t elements, int threads) { return elements < 32768 ? 1 : threads; }
 
+// Calls `body(first, lanes)` for each vector of `count` elements. Only the last call's `lanes` is
+// not a constant, so the others compile to whole loads and stores.
+template <class Body>
+FASTALIGN_INLINE void for_vectors(int64_t count, const Body& body) {
+  int64_t first = 0;
+  for (; first + kLanes <= count; first += kLanes) body(first, int64_t{kLanes});
+  if (first < count) body(first, count - first);
+}
+
+#define FASTALIGN_INLINE_LAMBDA __attribute__((always_inline))
+
 // Calls `body` with `data` as a pointer to its own type.
 template <class Body>
 FASTALIGN_INLINE void with_type(void* data, Dtype dtype, const Body& body) {
@@ -57,6 +69,10 @@ FASTALIGN_INLINE void with_type(void* data, Dtype dtype, const Body& body) {
 FASTALIGN_INLINE void prefetch(const void* data, int64_t offset) {
   __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + offset), 0,
                      2);
+}
+
+FASTALIGN_INLINE void prefetch_range(const void* data, int64_t offset, int64_t bytes) {
+  for (int64_t done = 0; done < bytes; done += kCacheLine) prefetch(data, offset + done);
 }
 
 }  // namespace

@@ -85,8 +85,9 @@ struct Output {
 };
 
 template <class Cells, int kRows, int kVectors>
-void multiply_tile(const Strip& a, const float* b, int64_t depth, const Output& c,
+void multiply_tile(const Strip& a, const float* b, int64_t depth, const Output& output,
                    const Lookahead& ahead) {
+  const Output c = output;  // a copy, which no store can change
   Vec sums[kRows][kVectors];
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
@@ -96,23 +97,19 @@ void multiply_tile(const Strip& a, const float* b, int64_t depth, const Output& 
       if (c.add) __builtin_prefetch(c.data + r * c.stride + j * kLanes, 1, 2);
     }
   }
-  const int64_t row_bytes = a.row_bytes, step_bytes = a.step_bytes;
-  const auto step = [&](int64_t k) __attribute__((always_inline)) {
+  for (int64_t k = 0; k < depth; ++k) {
+    prefetch(ahead.data, k * ahead.step_bytes);
     Vec columns[kVectors];
 #pragma GCC unroll 8
     for (int j = 0; j < kVectors; ++j) columns[j] = load(b + k * kPanel + j * kLanes);
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
-      const Vec cell = Vec(Bits{} + read<uint32_t>(a.data + k * step_bytes + r * row_bytes));
+      const Vec cell = Vec(Bits{} + read<uint32_t>(a.data + k * a.step_bytes + r * a.row_bytes));
 #pragma GCC unroll 8
       for (int j = 0; j < kVectors; ++j) {
         sums[r][j] = Cells::multiply_add(cell, columns[j], sums[r][j]);
       }
     }
-  };
-  for (int64_t k = 0; k < depth; ++k) {
-    prefetch(ahead.data, k * ahead.step_bytes);
-    step(k);
   }
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
@@ -148,17 +145,21 @@ void multiply_strip(const Strip& a, int64_t rows, const Panels& b, int64_t colum
   }
 }
 
-// Writes `rows` rows of `columns` elements as the cells from `first_cell` on of B's panels, and
-// fills the last vector with 0.
+// Writes `rows` rows of at most kGroup elements into B's panels, and fills the last vector with 0.
 template <class Cells, class T>
 void pack_rows(const T* from, int64_t stride, int64_t rows, int64_t columns, float* panels,
-               int64_t panel_cells, int64_t first_cell) {
-  for (int64_t r = 0, k = first_cell; r < rows; r += Cells::kElements, ++k) {
-    for (int64_t j = 0; j < columns; j += kLanes) {
-      store(panels + j / kPanel * panel_cells + k * kPanel + j % kPanel,
-            Cells::from_columns(from + r * stride + j, stride, rows - r, columns - j));
-    }
+               int64_t panel_cells) {
+  const auto pack = [=](int64_t r, int64_t height, int64_t width) FASTALIGN_INLINE_LAMBDA {
+    for_vectors(width, [=](uint64_t j, int64_t lanes) FASTALIGN_INLINE_LAMBDA {
+      store(panels + j / kPanel * panel_cells + r / Cells::kElements * kPanel + j % kPanel,
+            Cells::from_columns(from + r * stride + j, stride, height, lanes));
+    });
+  };
+  int64_t r = 0;
+  for (; columns == kGroup && r + Cells::kElements <= rows; r += Cells::kElements) {
+    pack(r, Cells::kElements, kGroup);
   }
+  for (; r < rows; r += Cells::kElements) pack(r, rows - r, columns);
 }
 
 // The transposed counterpart: each of `rows` rows becomes a column of B.
@@ -176,10 +177,26 @@ void pack_columns(const T* from, int64_t stride, int64_t rows, int64_t elements,
   }
 }
 
+// Copies `rows` rows of a buffer [][kGroup] to rows of any type.
+template <class T>
+FASTALIGN_INLINE void write_rows(const float* from, int64_t rows, int64_t columns, T* to,
+                                 int64_t stride) {
+  const auto copy = [=](int64_t width) FASTALIGN_INLINE_LAMBDA {
+    for (int64_t r = 0; r < rows; ++r) {
+      for_vectors(width, [=](int64_t j, int64_t lanes) FASTALIGN_INLINE_LAMBDA {
+        store(to + r * stride + j, load(from + r * kGroup + j), lanes);
+      });
+    }
+  };
+  columns == kGroup ? copy(kGroup) : copy(columns);
+}
+
 // out[rows][kGroup] = A[rows, elements] times `columns` columns of B, for dense rows of A.
-template <class Cells, class T>
+// `finished(row, count)` is called as rows complete: memory traffic that it starts overlaps with
+// the next rows' arithmetic.
+template <class Cells, class T, class Finished>
 void multiply_rows(const T* a, int64_t stride, int64_t rows, int64_t elements, const float* panels,
-                   int64_t columns, float* out) {
+                   int64_t columns, float* out, const Finished& finished) {
   const int64_t depth = blocks(elements, Cells::kElements);
   const int64_t step = blocks(depth, blocks(depth, kDepth));
   for (int64_t k = 0; k < depth; k += step) {
@@ -206,6 +223,7 @@ void multiply_rows(const T* a, int64_t stride, int64_t rows, int64_t elements, c
       const uintptr_t next = reinterpret_cast<uintptr_t>(a + r * stride) + kStrip * row_bytes;
       multiply_strip<Cells>(strip, height, b, columns, {out + r * kGroup, kGroup, k > 0},
                             {reinterpret_cast<const void*>(next + k * cell_bytes), cell_bytes});
+      if (k + step >= depth) finished(r, height);
     }
   }
 }

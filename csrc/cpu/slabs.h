@@ -3,7 +3,7 @@
 //   product                       A, broadcast         B, in panels
 //   logits[c, n] = W · hiddenᵀ    the head, in place   the hidden states, packed once
 //   dW[c, H] = G · hidden         G by rows            the hidden states, packed once
-//   dh[n, H] += Gᵀ · W            G in panels          the head, packed for each slab
+//   dh[n, H] += Gᵀ · W            G in panels          the head, packed a block at a time
 //
 // The last two sum over different dimensions of G, so it is kept in both layouts. Each element of
 // a result belongs to one task, so there are no atomics and the thread count changes no bit.
@@ -17,7 +17,7 @@ namespace fastalign::cpu {
 namespace {
 
 // A slab's scratch memory should stay in the last-level cache.
-constexpr int64_t kScratchBytes = int64_t{12} << 20;
+constexpr int64_t kScratchBytes = int64_t{16} << 20;
 
 // T is the type of the hidden states and the head.
 template <class Cells, class T>
@@ -49,15 +49,17 @@ class Slabs final : public SlabKernels {
     pack_tokens();
     parallel_for(tiles * groups_, threads(slab), [&](int64_t task) {
       Tile tile(rows_, slab, task / groups_, task % groups_);
-      multiply(tile);
       float* part = parts + task * kPartCells;
       const int64_t parked = smaller(tile.tokens, cache.values.columns - tile.token);
       if (parked <= 0) {
+        multiply(tile, [](int64_t, int64_t) {});
         return extras ? tile.measure<true, false>(part) : tile.measure<false, false>(part);
       }
-      extras ? tile.measure<true, true>(part) : tile.measure<false, true>(part);
       const int64_t stride = cache.values.stride;
-      tile.write(data(cache.values) + tile.column * stride + tile.token, stride, parked);
+      T* corner = data(cache.values) + tile.column * stride + tile.token;
+      multiply(tile, prefetcher(corner, stride, parked));
+      extras ? tile.measure<true, true>(part) : tile.measure<false, true>(part);
+      write_rows(tile.values[0], tile.columns, parked, corner, stride);
       memcpy(cache.maxima + tile.index * cache.values.columns + tile.token, part + kMax * kGroup,
              parked * sizeof(float));
     });
@@ -74,67 +76,68 @@ class Slabs final : public SlabKernels {
     if (cached < tokens_) pack_tokens();
     parallel_for(blocks(columns_, kTile) * groups_, threads(slab), [&](int64_t task) {
       Tile tile(rows_, slab, task / groups_, task % groups_);
+      Element* corner = gradient_row(tile.column) + tile.token;
       if (tile.token + tile.tokens <= cached) {
         tile.unpark(data(cache.values), cache, slots, coefficients);
       } else {
-        multiply(tile);
+        multiply(tile, prefetcher(corner, gradient_stride_, tile.tokens));
         tile.differentiate(coefficients);
       }
       tile.add_targets(coefficients);
-      Element* corner = gradient_row(tile.column) + tile.token;
-      tile.write(corner, gradient_stride_, round_up(tile.tokens, kLanes));
+      write_rows(tile.values[0], tile.columns, round_up(tile.tokens, kLanes), corner,
+                 gradient_stride_);
       pack_rows<Cells>(corner, gradient_stride_, tile.columns, tile.tokens,
-                       panels + tile.token / kPanel * panel_cells, panel_cells, cells(tile.column));
+                       panels + tile.token / kPanel * panel_cells + cells(tile.column) * kPanel,
+                       panel_cells);
     });
   }
 
+  // The blocks of kGroup hidden units by kGroup tokens are dealt out in equal runs. A run packs its
+  // own part of the head, which then stays in its core's cache while the tokens pass.
   void add_hidden_grad(const Slab& slab, float* out) override {
-    const int64_t depth = cells(columns_), panel_cells = depth * kPanel;
-    const int64_t step = blocks(depth, blocks(depth, kDepth)), stride = hidden_grad_stride();
-    const float* weights = pack_panels(slab.weight, weight_panels_);
-    for (int64_t k = 0; k < depth; k += step) {
-      parallel_for(blocks(hidden_, kGroup) * groups_, threads(slab), [&](int64_t task) {
-        const int64_t unit = task / groups_ * kGroup, first = task % groups_ * kGroup;
-        const Panels b = {weights + unit / kPanel * panel_cells + k * kPanel, panel_cells,
-                          smaller(step, depth - k)};
-        const int64_t end = smaller(first + kGroup, tokens_);
-        for (int64_t panel = first; panel < end; panel += kPanel) {
-          const float* a = gradient_panels_.data() + panel / kPanel * panel_cells + k * kPanel;
-          const float* next =
-              panel + kPanel < tokens_ ? a + panel_cells : a - panel / kPanel * panel_cells;
-          for (int64_t r = 0; r < smaller(kPanel, end - panel); r += kStrip) {
-            const int64_t rows = smaller(kStrip, smaller(kPanel, end - panel) - r);
-            multiply_strip<Cells>({reinterpret_cast<const char*>(a + r), 4, 4 * kPanel}, rows, b,
-                                  smaller(kGroup, hidden_ - unit),
-                                  {out + (panel + r) * stride + unit, stride, true},
-                                  {next + r * b.depth, 4 * rows});
-          }
+    const int64_t all = blocks(hidden_, kGroup) * groups_;
+    const int64_t runs = smaller(all, threads(slab));
+    float* packed = weight_panels_.reserve(runs * kDepth * kGroup);
+    parallel_for(runs, threads(slab), [&](int64_t run) {
+      const int64_t begin = all * run / runs, end = all * (run + 1) / runs;
+      const int64_t step =
+          blocks(cells(columns_), blocks(cells(columns_), kDepth)) * Cells::kElements;
+      const Matrix& weight = slab.weight;
+      for (int64_t column = 0; column < columns_; column += step) {
+        for (int64_t block = begin; block < end;) {
+          const int64_t unit = block / groups_ * kGroup, first = block % groups_;
+          const int64_t last = smaller(groups_, first + end - block);
+          block += last - first;
+          const int64_t next = block < end
+                                   ? column * weight.stride + unit + kGroup
+                                   : (column + step) * weight.stride + begin / groups_ * kGroup;
+          add_block(weight, column, smaller(step, columns_ - column), unit, first * kGroup,
+                    smaller(last * kGroup, tokens_), next, packed + run * kDepth * kGroup, out);
         }
-      });
-    }
+      }
+    });
   }
 
   void write_weight_grad(const Matrix& out) override {
-    if (!hidden_panels_.data()) pack_panels(rows_.hidden, hidden_panels_);
-    const int64_t unit_groups = blocks(hidden_, kGroup), panel_cells = cells(tokens_) * kPanel;
+    const int64_t unit_groups = blocks(hidden_, kGroup), group_cells = cells(tokens_) * kGroup;
+    pack_units();
     const int64_t tasks = blocks(columns_, kTile) * unit_groups;
-    parallel_for(
-        tasks, threads_for(columns_ * tokens_ * hidden_ / kLanes, threads_), [&](int64_t task) {
-          const int64_t column = task / unit_groups * kTile, unit = task % unit_groups * kGroup;
-          const int64_t columns = smaller(kTile, columns_ - column),
-                        units = smaller(kGroup, hidden_ - unit);
-          alignas(64) float sums[kTile][kGroup];
-          multiply_rows<Cells>(gradient_row(column), gradient_stride_, columns,
-                               round_up(tokens_, Cells::kElements),
-                               hidden_panels_.data() + unit / kPanel * panel_cells, units, sums[0]);
-          with_type(out.data, out.dtype, [&](auto* to) {
-            for (int64_t v = 0; v < columns; ++v) {
-              for (int64_t j = 0; j < units; j += kLanes) {
-                store(to + (column + v) * out.stride + unit + j, load(&sums[v][j]), units - j);
-              }
-            }
-          });
-        });
+    const int threads = threads_for(columns_ * hidden_ * blocks(tokens_, kLanes), threads_);
+    with_type(out.data, out.dtype, [&](auto* to) {
+      parallel_for(tasks, threads, [&](int64_t task) {
+        const int64_t column = task / unit_groups * kTile, group = task % unit_groups;
+        const int64_t units = smaller(kGroup, hidden_ - group * kGroup), stride = out.stride;
+        auto* corner = to + column * stride + group * kGroup;
+        alignas(64) float sums[kTile][kGroup];
+        multiply_rows<Cells>(gradient_row(column), gradient_stride_,
+                             smaller(kTile, columns_ - column), round_up(tokens_, Cells::kElements),
+                             unit_panels_.data() + group * group_cells, units, sums[0],
+                             [&](int64_t row, int64_t count) {
+                               write_rows(sums[row], count, units, corner + row * stride, stride);
+                               prefetcher(corner + kGroup, stride, kGroup)(row, count);
+                             });
+      });
+    });
   }
 
   void write_bias_grad(float* out) override {
@@ -171,25 +174,60 @@ class Slabs final : public SlabKernels {
     });
   }
 
-  // A matrix [rows, H] as B, with hidden units across the lanes.
-  const float* pack_panels(const Matrix& matrix, Buffer& buffer) const {
-    constexpr int kRows = 32;
-    const int64_t panel_cells = cells(matrix.rows) * kPanel;
-    float* panels = buffer.reserve(blocks(hidden_, kPanel) * panel_cells);
-    const int threads = threads_for(matrix.rows * hidden_, threads_);
-    parallel_for(blocks(matrix.rows, kRows), threads, [&](int64_t task) {
-      const int64_t row = task * kRows;
-      pack_rows<Cells>(data(matrix) + row * matrix.stride, matrix.stride,
-                       smaller(kRows, matrix.rows - row), hidden_, panels, panel_cells, cells(row));
+  // The hidden states as B, with hidden units across the lanes.
+  void pack_units() {
+    if (unit_panels_.data()) return;
+    const int64_t unit_groups = blocks(hidden_, kGroup), depth = cells(tokens_);
+    float* panels = unit_panels_.reserve(unit_groups * depth * kGroup);
+    parallel_for(unit_groups, threads_for(tokens_ * hidden_, threads_), [&](int64_t group) {
+      const int64_t unit = group * kGroup;
+      pack_rows<Cells>(data(rows_.hidden) + unit, rows_.hidden.stride, tokens_,
+                       smaller(kGroup, hidden_ - unit), panels + unit * depth, depth * kPanel);
     });
-    return panels;
   }
 
-  void multiply(Tile& tile) const {
+  // For `multiply_rows`: fetches the rows of `count` elements that match those just finished.
+  template <class U>
+  static auto prefetcher(const U* corner, int64_t stride, int64_t count) {
+    return [=](int64_t row, int64_t rows) {
+      for (int64_t r = row; r < row + rows; ++r) {
+        prefetch_range(corner, r * stride * sizeof(U), count * sizeof(U));
+      }
+    };
+  }
+
+  template <class Finished>
+  void multiply(Tile& tile, const Finished& finished) const {
     const Matrix& weight = tile.slab.weight;
     multiply_rows<Cells>(data(weight) + tile.column * weight.stride, weight.stride, tile.columns,
                          hidden_, token_panels_.data() + tile.token * cells(hidden_), tile.tokens,
-                         tile.values[0]);
+                         tile.values[0], finished);
+  }
+
+  // Adds `columns` columns' share of dh, for one group of units and the tokens in [first, last).
+  // Meanwhile it fetches the block of the head that starts at element `next`.
+  void add_block(const Matrix& weight, int64_t column, int64_t columns, int64_t unit, int64_t first,
+                 int64_t last, int64_t next, float* packed, float* out) const {
+    const int64_t units = smaller(kGroup, hidden_ - unit), stride = hidden_grad_stride();
+    const Panels b = {packed, cells(columns) * kPanel, cells(columns)};
+    pack_rows<Cells>(data(weight) + column * weight.stride + unit, weight.stride, columns, units,
+                     packed, b.panel_cells);
+    const auto panel = [&](int64_t token) {
+      return gradient_panels_.data() + token * cells(columns_) + cells(column) * kPanel;
+    };
+    for (int64_t token = first, fetched = 0; token < last; token += kPanel) {
+      const float* following = panel(token + kPanel < last ? token + kPanel : 0);
+      for (int64_t r = 0, height = smaller(kPanel, last - token); r < height; r += kStrip) {
+        const int64_t rows = smaller(kStrip, height - r);
+        for (; fetched * (last - first) < columns * (token + r + rows - first); ++fetched) {
+          prefetch_range(weight.data, (next + fetched * weight.stride) * sizeof(T),
+                         kGroup * sizeof(T));
+        }
+        multiply_strip<Cells>({reinterpret_cast<const char*>(panel(token) + r), 4, 4 * kPanel},
+                              rows, b, units, {out + (token + r) * stride + unit, stride, true},
+                              {following + r * b.depth, 4 * rows});
+      }
+    }
   }
 
   // Merges a group's tiles into its running moments. Taking them one by one, in order, makes the
@@ -220,7 +258,7 @@ class Slabs final : public SlabKernels {
   const int64_t tokens_, hidden_, groups_, gradient_stride_;
   const int threads_;
   int64_t columns_ = 0;  // of the slab whose gradient is held
-  Buffer token_panels_, hidden_panels_, weight_panels_, gradient_rows_, gradient_panels_, parts_;
+  Buffer token_panels_, unit_panels_, weight_panels_, gradient_rows_, gradient_panels_, parts_;
 };
 
 SlabKernels* new_slab_kernels(const Rows& rows, int threads) {

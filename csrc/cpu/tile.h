@@ -41,12 +41,12 @@ struct Tile {
     const Vec inverse_temperature = per_token(rows.inverse_temperature, lane);
     const float inner = rows.softcap ? rows.scale / rows.softcap : 1;
     const Vec outer = inverse_temperature * (rows.softcap ? rows.softcap : rows.scale);
-    const float* bias = slab.bias;
+    const float* bias = slab.bias ? slab.bias + column : nullptr;
     const bool capped = rows.softcap != 0;
     Vec total = {};
     for (int64_t v = 0, end = columns; v < end; ++v) {
       Vec z = load(&values[v][lane]);
-      if (bias) z += bias[column + v];
+      if (bias) z += bias[v];
       if (capped) z = tanh(z * inner);
       store(&values[v][lane], z *= outer);
       total += z;
@@ -99,16 +99,6 @@ struct Tile {
     }
   }
 
-  // Copies the first `count` tokens to rows of any type. `to` is the tile's corner there.
-  template <class T>
-  void write(T* to, int64_t stride, int64_t count) const {
-    for (int64_t v = 0, end = columns; v < end; ++v) {
-      for (int64_t lane = 0; lane < count; lane += kLanes) {
-        store(to + v * stride + lane, load(&values[v][lane]), count - lane);
-      }
-    }
-  }
-
   VecCoefficients coefficients(const float* array, int64_t lane) const {
     const auto row = [&](int index) { return per_token(array + index * rows.hidden.rows, lane); };
     return {row(kCoefficientMax), row(kCoefficientLogSum), row(kBase), row(kPerLog)};
@@ -132,25 +122,38 @@ struct Tile {
   template <class T>
   void unpark(const T* parked, const Cache& cache, const int64_t* slots,
               const float* all_coefficients) {
-    const auto read_lanes = [&]<class U>(const U* row, int64_t lane) {
-      const int64_t count = smaller(kLanes, tokens - lane);
-      if (!slots) return load(row + token + lane, count);
-      const int64_t* slot = slots + token + lane;
-      if (slot[count - 1] - slot[0] == count - 1) return load(row + slot[0], count);
-      U lanes[kLanes] = {};
-      for (int i = 0; i < count; ++i) lanes[i] = row[slot[i]];
-      return load(lanes);
-    };
-    Vec factors[kGroup / kLanes];
+    const int64_t stride = cache.values.stride, end = columns;
+    const T* corner = parked + column * stride;
+    // The tasks that follow take the next columns of the cache, which are still in main memory.
+    const int64_t first = slots ? slots[token] : token;
+    const int64_t span = (slots ? slots[token + tokens - 1] + 1 - first : tokens) * sizeof(T);
     for (int64_t lane = 0; lane < tokens; lane += kLanes) {
+      const int64_t count = smaller(kLanes, tokens - lane);
+      int64_t slot[kLanes];
+      for (int i = 0; i < kLanes; ++i) {
+        const int64_t row = token + lane + smaller(i, count - 1);
+        slot[i] = slots ? slots[row] : row;
+      }
+      const auto gather = [&]<class U>(const U* row) FASTALIGN_INLINE_LAMBDA {
+        U lanes[kLanes];
+        for (int i = 0; i < kLanes; ++i) lanes[i] = row[slot[i]];
+        return load(lanes);
+      };
       const VecCoefficients c = coefficients(all_coefficients, lane);
-      const Vec max = read_lanes(cache.maxima + index * cache.values.columns, lane);
-      factors[lane / kLanes] = exp((max - c.max) - c.log_sum) * c.base;
-    }
-    for (int64_t v = 0, end = columns; v < end; ++v) {
-      const T* row = parked + (column + v) * cache.values.stride;
-      for (int64_t lane = 0; lane < tokens; lane += kLanes) {
-        store(&values[v][lane], read_lanes(row, lane) * factors[lane / kLanes]);
+      const Vec max = gather(cache.maxima + index * cache.values.columns);
+      const Vec factor = exp((max - c.max) - c.log_sum) * c.base;
+      const int64_t ahead = (kTile * stride + first) * sizeof(T) + span * lane / tokens;
+      if (slot[kLanes - 1] - slot[0] == kLanes - 1 && count == kLanes) {
+        const T* from = corner + slot[0];
+        for (int64_t v = 0; v < end; ++v) {
+          prefetch(corner + v * stride, ahead);
+          store(&values[v][lane], load(from + v * stride) * factor);
+        }
+      } else {
+        for (int64_t v = 0; v < end; ++v) {
+          prefetch(corner + v * stride, ahead);
+          store(&values[v][lane], gather(corner + v * stride) * factor);
+        }
       }
     }
   }

@@ -1,0 +1,1 @@
+"""Time, memory and accuracy beside the peers. Run `python -m benchmarks --help`."""

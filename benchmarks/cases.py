@@ -1,0 +1,175 @@
+"""The shapes that are measured, and their inputs."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Case:
+    """One forward and backward. DPO includes the reference model's forward.
+
+    Attributes:
+        loss: "dpo", "grpo", or "logprobs" for a weighted sum of per-token log-probs.
+        live: The share of each sequence that carries loss.
+        hidden: H, or 0 to start from logits.
+        head: "trains", "frozen", or "strided" for one that trains and is stored transposed.
+        idle: The share of sequences whose advantage is 0.
+        threads: 0 for all.
+        instruction_set: The cpu backend's; empty for the best.
+        peers: The contenders besides fastalign; None for all that apply.
+        goal: The speed-up over the fastest peer that the project aims for.
+        goal_mib: The most memory beyond inputs and gradients that it aims for.
+    """
+
+    name: str
+    loss: str
+    batch: int
+    length: int
+    live: float
+    hidden: int
+    vocabulary: int
+    dtype: str = "bfloat16"
+    head: str = "trains"
+    idle: float = 0.0
+    threads: int = 0
+    instruction_set: str = ""
+    peers: tuple[str, ...] | None = None
+    goal: float | None = None
+    goal_mib: int | None = None
+
+    @property
+    def live_tokens(self) -> int:
+        return self.batch * round(self.length * self.live)
+
+    @property
+    def itemsize(self) -> int:
+        return int(getattr(torch, self.dtype).itemsize)
+
+    def describe(self) -> str:
+        width = f"H {self.hidden:,}" if self.hidden else "logits"
+        live = f"{self.live:.0%} live" if self.live >= 0.1 else f"{self.live_tokens} live"
+        return (
+            f"{self.batch} × {self.length:,}, {live}, {width}, V {self.vocabulary:,}, {self.dtype}"
+        )
+
+
+_CHAT = Case("dpo-chat", "dpo", 8, 256, 0.25, 896, 151_936, goal=1.25, goal_mib=64)
+_LONG = Case("grpo-long", "grpo", 8, 512, 0.75, 896, 151_936, goal=1.3, goal_mib=96)
+_COMPILED = ("compiled",)
+
+
+def _variant(base: Case, name: str, peers: tuple[str, ...], **changes: object) -> Case:
+    return replace(base, name=name, peers=peers, goal=None, goal_mib=None, **changes)  # type: ignore[arg-type]
+
+
+def _sweep(base: Case, lengths: tuple[int, ...], peers: tuple[str, ...]) -> list[Case]:
+    return [_variant(base, f"tokens-{base.batch * n}", peers, length=n) for n in lengths]
+
+
+_CPU = {
+    "main": [
+        _CHAT,
+        Case("dpo-unmasked", "dpo", 4, 512, 1.0, 2048, 49_152, goal=1.3, goal_mib=96),
+        replace(_CHAT, name="dpo-frozen", head="frozen", goal=1.5),
+        Case("dpo-float32", "dpo", 8, 256, 0.25, 576, 49_152, "float32", goal=2, goal_mib=64),
+        _LONG,
+        Case("dpo-logits", "dpo", 4, 256, 1.0, 0, 151_936, goal=3, goal_mib=16),
+    ],
+    "shapes": [
+        _variant(_CHAT, "odd-sizes", _COMPILED, length=252, hidden=897, vocabulary=50_257),
+        _variant(_CHAT, "ten-tokens", _COMPILED, batch=2, live=5 / 256),
+        _variant(_CHAT, "strided-head", _COMPILED, head="strided"),
+        _variant(_CHAT, "one-thread", _COMPILED, threads=1),
+        _variant(_CHAT, "avx2-only", (), instruction_set="avx2"),
+        _variant(_CHAT, "ten-times", (), length=2560),
+        _variant(_LONG, "grpo-half-idle", (), idle=0.5),
+        Case("tiny", "dpo", 2, 4, 1.0, 16, 64, peers=("naive", "compiled")),
+        Case("tiny-logits", "dpo", 2, 4, 1.0, 0, 64, peers=("naive", "compiled")),
+    ],
+    "tokens": _sweep(_CHAT, (64, 128, 512), ("naive", "compiled", "liger", "trl")),
+}
+
+_CHAT_7B = Case("dpo-chat", "dpo", 8, 2048, 0.25, 4096, 128_256)
+_GPU = {
+    "main": [
+        _CHAT_7B,
+        Case("dpo-unmasked", "dpo", 4, 2048, 1.0, 4096, 128_256),
+        replace(_CHAT_7B, name="dpo-frozen", head="frozen"),
+        Case("grpo-long", "grpo", 8, 2048, 0.75, 3584, 152_064),
+        Case("dpo-logits", "dpo", 4, 2048, 1.0, 0, 128_256),
+        # The shape for which Liger publishes its H100 figure.
+        Case("logprobs", "logprobs", 4, 2048, 1.0, 4096, 131_072),
+    ],
+    "shapes": [
+        _variant(_CHAT_7B, "odd-sizes", _COMPILED, length=2044, vocabulary=50_257),
+        Case("grpo-half-idle", "grpo", 8, 2048, 0.75, 3584, 152_064, idle=0.5, peers=()),
+        *_CPU["shapes"][-2:],
+    ],
+    "tokens": _sweep(_CHAT_7B, (512, 1024, 4096), ("naive", "compiled", "liger", "trl")),
+}
+
+
+def groups(device: str) -> dict[str, list[Case]]:
+    """The cases for a kind of device, by group."""
+    return _CPU if device == "cpu" else _GPU
+
+
+class Inputs(NamedTuple):
+    """For a case that starts from logits, those stand in `hidden`, and the weights are None."""
+
+    hidden: Tensor
+    weight: Tensor | None
+    reference_hidden: Tensor
+    reference_weight: Tensor | None
+    labels: Tensor
+    advantages: Tensor
+
+    @property
+    def leaves(self) -> list[Tensor]:
+        return [x for x in (self.hidden, self.weight) if x is not None and x.requires_grad]
+
+
+def make_inputs(case: Case, device: str) -> Inputs:
+    """The same tensors in every process.
+
+    The logits have unit variance: with sharper ones, the peers' own rounding would hide whether
+    they compute the same loss.
+    """
+    torch.manual_seed(0)
+    dtype = getattr(torch, case.dtype)
+    shape = (case.batch, case.length)
+    hidden = _normal(case.batch * case.length, case.hidden or case.vocabulary, dtype, device)
+    hidden = hidden.view(*shape, -1).detach()
+    weight = None
+    if case.hidden:
+        weight = _normal(case.vocabulary, case.hidden, dtype, device).mul_(case.hidden**-0.5)
+        if case.head == "strided":
+            weight = weight.T.contiguous().T
+    has_reference = case.loss == "dpo"
+    reference_hidden = hidden * 0.9 if has_reference else hidden
+    reference_weight = weight.clone() if has_reference and weight is not None else weight
+
+    # Each sequence is a prompt, a completion, then padding.
+    live = case.live_tokens // case.batch
+    offset = torch.arange(case.length) - torch.randint(case.length - live + 1, (case.batch, 1))
+    labels = torch.randint(case.vocabulary, shape).masked_fill(
+        (offset < 0) | (offset >= live), -100
+    )
+    advantages = 0.5 + torch.randn(case.batch)
+    advantages[: round(case.batch * case.idle)] = 0
+
+    if weight is not None:
+        weight.requires_grad_(case.head != "frozen")
+    tensors = (hidden.requires_grad_(), weight, reference_hidden, reference_weight)
+    return Inputs(*tensors, labels.to(device), advantages.to(device))
+
+
+def _normal(rows: int, columns: int, dtype: torch.dtype, device: str) -> Tensor:
+    """Rows are windows into one pool of samples, which is many times faster than drawing all."""
+    windows = torch.randn(2**20 + columns).to(device, dtype).unfold(0, columns, 1)
+    return windows.index_select(0, torch.randint(2**20, (rows,)).to(device))

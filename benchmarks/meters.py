@@ -1,0 +1,62 @@
+"""Clocks and memory gauges for a CPU (Linux) or a GPU."""
+
+from __future__ import annotations
+
+import ctypes
+import gc
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+MIB = 2**20
+
+
+def seconds(work: Callable[[], object], device: str, repeats: int = 1) -> float:
+    """The mean time of `repeats` calls, with the device idle before and after."""
+    synchronize = torch.cuda.synchronize if device == "cuda" else lambda: None
+    synchronize()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        work()
+    synchronize()
+    return (time.perf_counter() - start) / repeats
+
+
+def _status_bytes(key: str) -> int:
+    found = re.search(rf"{key}:\s+(\d+) kB", Path("/proc/self/status").read_text())
+    assert found is not None
+    return int(found[1]) * 1024
+
+
+class PeakMemory:
+    """Measures how far memory rises inside a `with` block. `bytes` is NaN where it cannot tell.
+
+    On a CPU that is the process's resident size, so it counts every allocator's memory.
+    """
+
+    def __init__(self, device: str) -> None:
+        self._device = device
+        self.bytes = float("nan")
+        self._before: int | None = None
+
+    def __enter__(self) -> PeakMemory:
+        gc.collect()
+        reset = Path("/proc/self/clear_refs")
+        if self._device == "cuda":
+            torch.cuda.reset_peak_memory_stats()
+            self._before = torch.cuda.memory_allocated()
+        elif reset.exists():
+            # Memory that the allocator kept from an earlier call would hide this call's.
+            getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+            reset.write_text("5")
+            self._before = _status_bytes("VmRSS")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._before is not None:
+            on_gpu = self._device == "cuda"
+            peak = torch.cuda.max_memory_allocated() if on_gpu else _status_bytes("VmHWM")
+            self.bytes = peak - self._before

@@ -1,0 +1,154 @@
+"""Runs one case: a process for each contender, checked against each other, then timed in turns."""
+
+from __future__ import annotations
+
+import math
+import multiprocessing
+import os
+import statistics
+import warnings
+from multiprocessing.connection import Connection
+from typing import Any
+from unittest import mock
+
+import torch
+
+from benchmarks.cases import Case, Inputs, make_inputs
+from benchmarks.contenders import CONTENDERS, Loss
+from benchmarks.meters import MIB, PeakMemory, seconds
+from fastalign.backends import registry
+
+#: How far a peer's loss and gradients may be from fastalign's, by type.
+AGREEMENT = {"bfloat16": 0.03, "float16": 0.01, "float32": 1e-3}
+#: A short step is repeated until a sample takes this long.
+_SAMPLE_SECONDS = 0.1
+#: A contender that is this many times slower than fastalign, and slow at all, is timed just once.
+_HOPELESS, _SLOW_SECONDS = 3, 2.0
+
+
+class _Runner:
+    """A contender at its best setting, inside its own process."""
+
+    def __init__(self, name: str, case: Case, device: str, quick: bool) -> None:
+        warnings.simplefilter("ignore")
+        if case.threads:
+            torch.set_num_threads(case.threads)
+        if case.instruction_set:
+            registry.load("cpu").instruction_set = case.instruction_set  # type: ignore[union-attr]
+        self.device, self.inputs = device, make_inputs(case, device)
+        contender, trials = CONTENDERS[name], []
+        for setting in contender.settings.get(device, (None,))[: 1 if quick else None]:
+            self.loss: Loss = contender.build(case, self.inputs, setting)
+            self.step()  # compiles, and fills the libraries' caches
+            self.clear()
+            with PeakMemory(device) as peak:
+                time = seconds(self.step, device)
+            gradients = sum(leaf.nbytes for leaf in self.inputs.leaves)
+            report = {"setting": setting, "extra_mib": max(peak.bytes - gradients, 0) / MIB}
+            trials.append((time, self.loss, report, _fingerprint(self.value, self.inputs)))
+            self.clear()
+        self.first_time, self.loss, self.report, self.fingerprint = min(trials, key=lambda t: t[0])
+
+    def clear(self) -> None:
+        for leaf in self.inputs.leaves:
+            leaf.grad = None
+
+    def step(self) -> None:
+        self.clear()
+        loss = self.loss()
+        loss.backward()
+        self.value = loss.detach()
+
+    def sample(self) -> float:
+        time = seconds(self.step, self.device, math.ceil(_SAMPLE_SECONDS / self.first_time))
+        self.clear()
+        if self.device == "cuda":
+            torch.cuda.empty_cache()
+        return time
+
+
+def _fingerprint(loss: torch.Tensor, inputs: Inputs) -> list[list[float]]:
+    """The loss, and each gradient's product with one random vector."""
+    found = [[loss.item()]]
+    for leaf in inputs.leaves:
+        assert leaf.grad is not None
+        probe = torch.randn(leaf.shape[-1], generator=torch.Generator().manual_seed(0))
+        pieces = leaf.grad.flatten(0, -2).split(max(1, 2**22 // len(probe)))
+        found.append(torch.cat([x.float() @ probe.to(x.device) for x in pieces]).tolist())
+    return found
+
+
+def _serve(pipe: Connection, name: str, case: Case, device: str, quick: bool) -> None:
+    try:
+        runner = _Runner(name, case, device, quick)
+        pipe.send((runner.report, runner.fingerprint, runner.first_time))
+        while pipe.recv():
+            pipe.send(runner.sample())
+    except Exception as error:
+        pipe.send(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}")
+
+
+def _receive(pipe: Connection) -> Any:
+    try:
+        return pipe.recv()
+    except EOFError:
+        return "the process died, most likely out of memory"
+
+
+def _distance(found: list[list[float]], expected: list[list[float]]) -> float:
+    pairs = [(torch.tensor(a), torch.tensor(b)) for a, b in zip(found, expected, strict=True)]
+    return torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max().item()
+
+
+def race(
+    case: Case, names: list[str], device: str, rounds: int, quick: bool = False
+) -> dict[str, dict[str, Any]]:
+    """Each contender's median seconds and extra memory, or its `error`. fastalign comes first."""
+    context = multiprocessing.get_context("spawn")
+    results: dict[str, dict[str, Any]] = {}
+    pipes: dict[str, Connection] = {}
+    processes, expected, pace = [], None, math.inf
+    try:
+        for name in names:
+            pipe, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, name, case, device, quick))
+            with mock.patch.dict(os.environ, CONTENDERS[name].environment):
+                process.start()
+            processes.append(process)
+            theirs.close()
+            if isinstance(reply := _receive(pipe), str):
+                if expected is None:
+                    raise RuntimeError(f"{name} failed on {case.name}: {reply}")
+                results[name] = {"error": reply}
+                continue
+            report, fingerprint, time = reply
+            if expected is None:
+                expected, pace = fingerprint, time
+            distance = _distance(fingerprint, expected)
+            results[name] = {**report, "distance": distance, "samples": []}
+            if not distance <= AGREEMENT[case.dtype]:
+                results[name] = {"error": f"disagrees with fastalign by {distance:.1%}"}
+            elif time > max(_HOPELESS * pace, _SLOW_SECONDS):
+                results[name]["samples"].append(time)
+            else:
+                pipes[name] = pipe
+                continue
+            pipe.send(False)
+            process.join()
+        # Taking turns exposes every contender to the same drift of the machine.
+        for _ in range(rounds):
+            for name, pipe in list(pipes.items()):
+                pipe.send(True)
+                if isinstance(reply := _receive(pipe), str):
+                    results[name] = {"error": reply}
+                    del pipes[name]
+                else:
+                    results[name]["samples"].append(reply)
+    finally:
+        for process in processes:
+            process.terminate()
+            process.join()
+    for result in results.values():
+        if "samples" in result:
+            result["seconds"] = statistics.median(result["samples"])
+    return results

@@ -1,0 +1,152 @@
+"""Markdown tables of the results."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from benchmarks.cases import Case
+from benchmarks.contenders import CONTENDERS
+
+Results = dict[str, Any]
+
+
+def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("s", 1.0), ("ms", 1e-3)):
+        if seconds >= size / 10:
+            value = seconds / size
+            return f"{value:.{2 if value < 10 else 1}f} {unit}"
+    return f"{seconds * 1e6:.0f} µs"
+
+
+def timed(entry: Results) -> dict[str, Results]:
+    """The contenders of a case that ran and agreed."""
+    return {name: result for name, result in entry["contenders"].items() if "seconds" in result}
+
+
+def _speed_up(entry: Results, *, huge_pages: bool) -> str:
+    """Over the fastest peer, with or without the one that needs an environment variable."""
+    results = timed(entry)
+    times = [
+        result["seconds"]
+        for name, result in results.items()
+        if not name.startswith("fastalign") and (huge_pages or not CONTENDERS[name].environment)
+    ]
+    return f"{min(times) / results['fastalign']['seconds']:.2f}×" if times else ""
+
+
+def _share(entry: Results) -> str:
+    return f"{entry['least_seconds'] / entry['contenders']['fastalign']['seconds']:.0%}"
+
+
+def contenders(entry: Results) -> str:
+    """One case in full."""
+    ours, rows = entry["contenders"]["fastalign"]["seconds"], []
+    for name, result in entry["contenders"].items():
+        if "error" in result:
+            rows.append([CONTENDERS[name].label, result["error"], "", "", ""])
+            continue
+        time, setting = result["seconds"], str(result["setting"] or "")
+        memory = f"{result['extra_mib']:,.0f} MiB"
+        rows.append(
+            [CONTENDERS[name].label, duration(time), f"{time / ours:.2f}×", memory, setting]
+        )
+    header = ("Contender", "Time", "Against fastalign", "Extra memory", "Best setting")
+    rates = (
+        f"{entry['rates']['flops'] / 1e9:,.0f} GFLOP/s, {entry['rates']['bytes'] / 1e9:,.0f} GB/s"
+    )
+    return f"{_table(header, rows)}\n\nfastalign reaches {_share(entry)} of the limit ({rates})."
+
+
+def _group(results: Results, group: str) -> list[tuple[Case, Results]]:
+    entries = [entry for entry in results["cases"].values() if entry["group"] == group]
+    return [(Case(**entry["case"]), entry) for entry in entries]
+
+
+def goals(results: Results) -> str:
+    """The main cases against the project's goals."""
+    header = ["Case", "Shape", "Time", "Over the fastest peer", "If that has huge pages", "Goal"]
+    header += ["Extra memory", "Goal", "Share of the limit"]
+    return _table(
+        header,
+        (
+            [
+                f"`{case.name}`",
+                case.describe(),
+                duration(entry["contenders"]["fastalign"]["seconds"]),
+                _speed_up(entry, huge_pages=False),
+                _speed_up(entry, huge_pages=True),
+                f"{case.goal:g}×" if case.goal else "",
+                f"{entry['contenders']['fastalign']['extra_mib']:,.0f} MiB",
+                f"{case.goal_mib} MiB" if case.goal_mib else "",
+                _share(entry),
+            ]
+            for case, entry in _group(results, "main")
+        ),
+    )
+
+
+def peers(results: Results) -> str:
+    """Every contender's time and extra memory in the main cases."""
+    entries = _group(results, "main")
+
+    def cell(result: Results | None) -> str:
+        if result is None or "error" in result:
+            return "" if result is None else result["error"]
+        return f"{duration(result['seconds'])}, {result['extra_mib']:,.0f} MiB"
+
+    rows = (
+        [contender.label, *(cell(entry["contenders"].get(name)) for _, entry in entries)]
+        for name, contender in CONTENDERS.items()
+    )
+    header = ["Contender", *(f"`{case.name}`" for case, _ in entries)]
+    return _table(header, (row for row in rows if any(row[1:])))
+
+
+def shapes(results: Results) -> str:
+    """The shapes in between."""
+    return _table(
+        ["Case", "Shape", "Time", "Over the fastest peer", "Extra memory", "Share of the limit"],
+        (
+            [
+                f"`{case.name}`",
+                case.describe(),
+                duration(entry["contenders"]["fastalign"]["seconds"]),
+                _speed_up(entry, huge_pages=False),
+                f"{entry['contenders']['fastalign']['extra_mib']:,.0f} MiB",
+                _share(entry),
+            ]
+            for case, entry in _group(results, "shapes")
+        ),
+    )
+
+
+def accuracy(results: Results) -> str:
+    """Errors against float64."""
+    rows = []
+    for name, errors in results["accuracy"].items():
+        logprob, *gradients = errors.values()
+        rows.append([CONTENDERS[name].label, f"{logprob:.2g}", *(f"{x:.2%}" for x in gradients)])
+    return _table(["Contender", "Worst log-prob", "`dh`", "Worst row of `dh`", "`dW`"], rows)
+
+
+def trainer(results: Results) -> str:
+    """A whole training step."""
+    return _table(
+        ["TRL's `DPOTrainer`", "Time of a step", "Peak memory above the loaded models"],
+        (
+            [name, duration(found["seconds"]), f"{found['peak_mib']:,.0f} MiB"]
+            for name, found in results["trainer"].items()
+        ),
+    )
+
+
+def machine(results: Results) -> str:
+    """Where and when."""
+    versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())
+    return f"Measured on {results['date']} on {results['hardware']}, with {versions}."

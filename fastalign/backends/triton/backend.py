@@ -1,0 +1,78 @@
+"""The backend's methods: each makes its tensors' device current, and launches."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+from torch import Tensor
+
+from fastalign.backends import gpu
+from fastalign.backends.interface import Backend, Logits, Rows, SlabKernels, Stats
+from fastalign.backends.pair_epilogue import PairEpilogue, PairOptions, Pairs
+from fastalign.backends.token_epilogue import Rollouts, TokenEpilogue, TokenOptions, TokenResults
+from fastalign.backends.triton import logits_backward, logits_forward, softmax
+from fastalign.backends.triton.pair_epilogue import pair_epilogue
+from fastalign.backends.triton.slabs import TritonSlabKernels
+from fastalign.backends.triton.tiles import CACHE_TILE, Tiling, tiling_for
+from fastalign.backends.triton.token_epilogue import token_epilogue
+
+
+@functools.cache
+def _refusal(device: torch.device) -> str | None:
+    if device.type != "cuda":
+        return f"it needs an NVIDIA or AMD GPU, and the tensors are on {device}"
+    if not gpu.is_amd() and gpu.capability(device) < (8, 0):
+        return f"Triton needs sm_80 or later, and {device} is {gpu.architecture(device)}"
+    return None
+
+
+@functools.cache
+def _tiling(device: torch.device) -> Tiling:
+    return tiling_for(gpu.architecture(device))
+
+
+class TritonBackend(Backend, PairEpilogue, TokenEpilogue):
+    """Triton launches on the current device's current stream."""
+
+    name = "triton"
+    tile = CACHE_TILE
+
+    def refusal(self, device: torch.device) -> str | None:
+        return _refusal(device)
+
+    def tiling(self, device: torch.device) -> Tiling:
+        """The tile sizes for `device`."""
+        return _tiling(device)
+
+    def logits_forward(self, logits: Logits, extras: bool) -> Stats:
+        device = logits.values.device
+        with gpu.guard(device):
+            return logits_forward.forward(logits, extras, self.tiling(device))
+
+    def logits_backward(
+        self,
+        logits: Logits,
+        stats: Stats,
+        grad_logprobs: Tensor,
+        grad_entropy: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        tiling = self.tiling(out.device)
+        with gpu.guard(out.device):
+            logits_backward.backward(logits, stats, grad_logprobs, grad_entropy, out, tiling)
+
+    def slab_kernels(self, rows: Rows) -> SlabKernels:
+        return TritonSlabKernels(rows, self.tiling(rows.hidden.device))
+
+    def finish(self, moments: Tensor, vocabulary: int, extras: bool) -> Stats:
+        with gpu.guard(moments.device):
+            return softmax.finish(moments, vocabulary, extras)
+
+    def pair_epilogue(self, pairs: Pairs, options: PairOptions) -> tuple[Tensor, Tensor]:
+        with gpu.guard(pairs.policy.device):
+            return pair_epilogue(pairs, options)
+
+    def token_epilogue(self, rollouts: Rollouts, options: TokenOptions, out: TokenResults) -> None:
+        with gpu.guard(rollouts.policy.device):
+            token_epilogue(rollouts, options, out)

@@ -1,0 +1,126 @@
+"""A slab's `G[c, padded]`: rescaled from the cache for its first tokens, recomputed for the rest.
+
+Both kernels write whole vectors of 8 tokens, with 0 for the tokens from `count` on.
+"""
+
+from __future__ import annotations
+
+import triton
+import triton.language as tl
+
+from fastalign.backends.triton.elementary import exp
+from fastalign.backends.triton.launching import kernel
+from fastalign.backends.triton.matmul import locate_tile, softcap_slope, tile_logits
+from fastalign.backends.triton.softmax import FLOOR, load_rows
+
+
+@triton.jit
+def _target_column(
+    targets: tl.tensor, mask: tl.tensor, first: tl.tensor, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """The targets, counted from column `first` of the vocabulary; −1 for those in other tiles."""
+    target = tl.load(targets, mask, other=-1) - first
+    return tl.where((target >= 0) & (target < COLUMNS), target, -1).to(tl.int32)
+
+
+@kernel(aligned=("cache", "out"))
+def rescale_cache(
+    cache: tl.tensor,
+    cache_stride: tl.int64,
+    cache_maxima: tl.tensor,
+    parked: tl.int32,
+    slots: tl.tensor,
+    has_slots: tl.int32,
+    targets: tl.tensor,
+    coefficients: tl.tensor,
+    count: tl.int32,
+    start: tl.int32,
+    width: tl.int32,
+    out: tl.tensor,
+    padded: tl.int32,
+    cached: tl.int32,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> None:
+    """Writes the first `cached` tokens. `COLUMNS` is the cache's own tile.
+
+    Without slots, the cache's stride is a multiple of 8.
+    """
+    tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
+    first_column, columns = tl.program_id(1) * COLUMNS, tl.arange(0, COLUMNS)[:, None]
+    rows, inside = (first_column + columns).to(tl.int64), columns < width - first_column
+    mask, vectors = tokens < cached, (tokens < (cached + 7) // 8 * 8)[None, :] & inside
+    if has_slots != 0:
+        slot = tl.load(slots + tokens, mask, other=0).to(tl.int32)
+        exps = tl.load(cache + rows * cache_stride + slot[None, :], mask[None, :] & inside)
+    else:
+        slot = tokens
+        exps = tl.load(cache + rows * (cache_stride // 8 * 8) + tokens[None, :], vectors)
+
+    tile = tl.program_id(1).to(tl.int64)
+    tile_max = tl.load(cache_maxima + tile * parked + slot, mask, other=0.0)
+    maximum, log_sum, base, _, at_target = load_rows(coefficients + tokens, count, mask, 5)
+    factor = exp((tile_max - maximum) - log_sum) * base
+    gradient = tl.where(mask[None, :], exps.to(tl.float32) * factor[None, :], 0.0)
+    target = _target_column(targets + tokens, mask, start + first_column, COLUMNS)
+    gradient = tl.where(columns == target[None, :], at_target[None, :], gradient)
+    tl.store(out + rows * (padded // 8 * 8) + tokens[None, :], gradient, vectors)
+
+
+@kernel(aligned=("hidden", "weight", "out"))
+def recompute_tiles(
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    targets: tl.tensor,
+    inverse_temperatures: tl.tensor,
+    scale: tl.float32,
+    softcap: tl.float32,
+    count: tl.int32,
+    start: tl.int32,
+    width: tl.int32,
+    coefficients: tl.tensor,
+    out: tl.tensor,
+    padded: tl.int32,
+    cached: tl.int32,
+    CAPPED: tl.constexpr,
+    SIZE: tl.constexpr,
+    TOKENS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+    DESCRIPTORS: tl.constexpr,
+    TF32: tl.constexpr,
+) -> None:
+    """Writes the tokens from `cached` on, which is a multiple of 8."""
+    token_block, column_block = locate_tile(count - cached, width, TOKENS, COLUMNS)
+    first_token, first_column = cached // 8 * 8 + token_block * TOKENS, column_block * COLUMNS
+    z, to_tanh = tile_logits(
+        hidden,
+        weight,
+        bias,
+        inverse_temperatures,
+        scale,
+        softcap if CAPPED else None,
+        first_token,
+        first_column,
+        count,
+        width,
+        SIZE,
+        TOKENS,
+        COLUMNS,
+        DEPTH,
+        DESCRIPTORS,
+        TF32,
+    )
+    tokens, columns = first_token + tl.arange(0, TOKENS), tl.arange(0, COLUMNS)[None, :]
+    mask = tokens < count
+    maximum, log_sum, base, per_log, at_target = load_rows(coefficients + tokens, count, mask, 5)
+    logprobs = (z - maximum[:, None]) - log_sum[:, None]
+    gradient = exp(logprobs) * tl.fma(tl.maximum(logprobs, FLOOR), per_log[:, None], base[:, None])
+    if CAPPED:
+        gradient *= softcap_slope(z, to_tanh)
+    target = _target_column(targets + tokens, mask, start + first_column, COLUMNS)
+    gradient = tl.where(columns == target[:, None], at_target[:, None], gradient)
+    rows = (first_column + columns).to(tl.int64) * (padded // 8 * 8)
+    vectors = (tokens < (count + 7) // 8 * 8)[:, None] & (columns < width - first_column)
+    tl.store(out + rows + tokens[:, None], tl.where(mask[:, None], gradient, 0.0), vectors)

@@ -1,0 +1,154 @@
+"""Runs the GPU host code on fake tensors, and compiles what it launches, with no GPU.
+
+A stand-in for Triton's driver makes `kernel[grid](...)` specialize and compile as on a card, and
+records the launch. A dispatch mode runs the operators' real bodies and counts their host syncs.
+"""
+
+import contextlib
+import functools
+import re
+import subprocess
+import tempfile
+import warnings
+from dataclasses import dataclass, field
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from torch._subclasses.fake_tensor import FakeTensorMode, unset_fake_temporarily
+from torch.utils._python_dispatch import TorchDispatchMode
+from triton.backends.compiler import GPUTarget
+from triton.runtime.jit import JITFunction
+
+from fastalign.backends import blas
+from tests.backends.triton.targets import without_a_card
+
+#: Each architecture's compiler target, and the shared memory that one program may have.
+CARDS = {
+    "sm_80": (GPUTarget("cuda", 80, 32), 166_912),
+    "sm_86": (GPUTarget("cuda", 86, 32), 101_376),
+    "sm_90": (GPUTarget("cuda", 90, 32), 232_448),
+    "sm_100": (GPUTarget("cuda", 100, 32), 232_448),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 65_536),
+}
+
+
+@dataclass
+class Launch:
+    kernel: object
+    grid: tuple
+
+    @property
+    def name(self):
+        return self.kernel.name
+
+    @property
+    def assembly(self):
+        return self.kernel.asm["amdgcn" if "amdgcn" in self.kernel.asm else "ptx"]
+
+
+@dataclass
+class Record:
+    """What the host did. `answers` are what its next reads from the device will return."""
+
+    launches: list = field(default_factory=list)
+    compiled: set = field(default_factory=set)
+    operations: list = field(default_factory=list)
+    syncs: int = 0
+    answers: list = field(default_factory=list)
+
+    @property
+    def names(self):
+        return [launch.name for launch in self.launches]
+
+    def clear(self):
+        self.launches.clear()
+        self.operations.clear()
+        self.syncs = 0
+
+    def sync(self):
+        self.syncs += 1
+        assert self.answers, "the host waits for the device"
+        return self.answers.pop(0)
+
+
+@functools.cache
+def resources(kernel):
+    """The registers of one thread, and the bytes of its stack, which is where spills go."""
+    if "amdgcn" in kernel.asm:
+        report, keys = kernel.asm["amdgcn"], (r"\.vgpr_count:", r"\.private_segment_fixed_size:")
+    else:
+        with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+            cubin.write(kernel.asm["cubin"])
+            cubin.flush()
+            command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin.name]
+            report, keys = subprocess.check_output(command, text=True), ("REG:", "STACK:")
+    return tuple(int(re.search(key + r"\s*(\d+)", report)[1]) for key in keys)
+
+
+def _driver(architecture):
+    target, shared_memory = CARDS[architecture]
+    return SimpleNamespace(
+        get_current_target=lambda: target,
+        get_current_device=lambda: architecture,  # Triton's key for its caches
+        get_current_stream=lambda _: 0,
+        launcher_cls=lambda *_: lambda *_: None,
+        utils=SimpleNamespace(
+            load_binary=lambda *_: (None, 1, 0, 0, 1024),
+            get_device_properties=lambda _: {"max_shared_mem": shared_memory},
+        ),
+    )
+
+
+class _Host(TorchDispatchMode):
+    def __init__(self, record):
+        super().__init__()
+        self.record = record
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if function.namespace == "fastalign":  # fake tensors would get its fake version
+            with self:
+                key = torch._C.DispatchKey.CompositeExplicitAutograd
+                return function._op_dk(key, *args, **kwargs)
+        tensors = [x for x in (*args, *kwargs.values()) if torch.is_tensor(x)]
+        if function is torch.ops.aten._to_copy.default and "device" in kwargs:
+            source, destination = args[0].device.type, kwargs["device"].type
+            assert source == destination or destination == "cpu", "a copy from the host"
+            if source != destination:
+                with unset_fake_temporarily():
+                    return torch.tensor(self.record.sync())
+        if function is torch.ops.aten._local_scalar_dense.default:
+            return self.record.sync()
+        if function.namespace == "aten" and not function.is_view:
+            self.record.operations.append((function, tensors))
+        return function(*args, **kwargs)
+
+
+@contextlib.contextmanager
+def stand_in_card(architecture):
+    """Inside, tensors on the device "meta" stand for those on such a card. Yields a `Record`."""
+    record, run, drivers = Record(), JITFunction.run, triton.runtime.driver
+
+    def launch(function, *args, grid, **kwargs):
+        kernel = run(function, *args, grid=grid, **kwargs)
+        record.compiled.add(kernel)
+        assert grid[0] < 2**31
+        assert all(size < 2**16 for size in grid[1:])
+        if all(grid):
+            record.launches.append(Launch(kernel, grid))
+        return kernel
+
+    with (
+        mock.patch.object(drivers, "_active", _driver(architecture)),
+        mock.patch.object(JITFunction, "run", launch),
+        mock.patch.object(blas, "support", lambda *_: blas.Support.WRITES),
+        mock.patch.object(torch._subclasses.FakeTensor, "tolist", lambda _: record.sync()),
+        without_a_card(architecture),
+        warnings.catch_warnings(),
+        FakeTensorMode(),
+        _Host(record),
+    ):
+        warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")
+        yield record

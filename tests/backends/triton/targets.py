@@ -1,0 +1,54 @@
+"""The `triton` backend on a card if there is one, and in Triton's interpreter."""
+
+import contextlib
+import functools
+import importlib.util
+import os
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+
+from fastalign.backends import registry
+from tests.backends.cpu_blas import cuda_matmuls_on_cpu
+from tests.targets import Target
+
+INTERPRETER = "triton-interpreter"
+
+
+@contextlib.contextmanager
+def without_a_card(architecture):
+    """Inside, `backend="triton"` takes tensors on any device, with that architecture's tiles."""
+    from fastalign.backends.triton.tiles import tiling_for
+
+    backend = registry.load("triton")
+    with (
+        mock.patch.object(backend, "refusal", lambda _: None),
+        mock.patch.object(backend, "tiling", lambda _: tiling_for(architecture)),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def interpreted(architecture):
+    if os.environ.get("TRITON_INTERPRET") != "1":
+        raise pytest.UsageError(f"--target {INTERPRETER} needs TRITON_INTERPRET=1")
+    from tests.backends.triton import interpreter
+
+    interpreter.install()
+    with without_a_card(architecture), cuda_matmuls_on_cpu(), warnings.catch_warnings():
+        # NumPy reports the infinities and NaNs that the kernels are written to pass through.
+        warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton|numpy")
+        yield
+
+
+def targets():
+    if importlib.util.find_spec("triton") is None:
+        return []
+    # sm_90 has both ways of loading a tile: descriptors, and pointers for an odd hidden size.
+    activate = functools.partial(interpreted, "sm_90")
+    found = [Target(INTERPRETER, "triton", activate=activate, on_request=True)]
+    if torch.cuda.is_available():
+        found.append(Target("triton-gpu", "triton", "cuda"))
+    return found

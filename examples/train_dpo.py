@@ -39,21 +39,25 @@ def main(argv: list[str] | None = None) -> None:
         reference = preferences.reference(trainer, policy, train + held_out)
     preferences.save(trainer, train + held_out)
 
-    def objective(pairs: list[Group], **normalizers: float) -> tuple[Tensor, Metrics]:
+    def objective(pairs: list[Group], **normalizers: Any) -> tuple[Tensor, Metrics]:
         samples = data.stack(pairs)
         ref_logprobs = reference(samples) if reference else None
         out = trainer.model(samples)
-        loss_at = partial(pair_loss, args, out.stats, out.labels, ref_logprobs, **normalizers)
-        loss, metrics = loss_at(preferences.margins(pairs, "score", trainer.device))
+
+        def loss_at(kind: str) -> fa.LossOutput:
+            margin = preferences.margins(pairs, kind, trainer.device)
+            return pair_loss(args, out.stats, out.labels, ref_logprobs, margin, **normalizers)
+
+        loss, metrics = loss_at("score")
         if args.safety_weight:
             # Two margins are two losses on the same log-probs: one pass over the vocabulary.
-            safety = loss_at(preferences.margins(pairs, "safety", trainer.device))
+            safety = loss_at("safety")
             loss = (loss + args.safety_weight * safety.loss) / (1 + args.safety_weight)
             metrics["safety/beta/mean"] = safety.metrics["beta/mean"]
         return loss, metrics
 
     for pairs in trainer.steps(train, held_out, partial(trainer.measure, objective)):
-        nll = {}
+        nll: dict[str, Any] = {}
         if {"sft", "cpo", "orpo"} & set(args.loss):  # these hold a mean over the chosen tokens
             nll["nll_normalizer"] = trainer.share(count_tokens([chosen for chosen, _ in pairs]))
         trainer.update(partial(objective, **nll), pairs)

@@ -92,6 +92,9 @@ class Policy(Model):
 
     def forward(self, samples: list[Sample], entropy: bool = False, router: bool = False) -> Output:
         batch = self.collate(samples)
+        inputs: dict[str, Any] = dict(batch.inputs)
+        if self.has_experts:
+            inputs["output_router_logits"] = router
         with self.autocast():
             scores = hf.token_stats(
                 self.network,
@@ -99,8 +102,7 @@ class Policy(Model):
                 outputs=("entropy",) if entropy else (),
                 temperature=getattr(self.args, "temperature", 1.0),
                 backend=self.args.backend,
-                **batch.inputs,
-                **({"output_router_logits": router} if self.has_experts else {}),
+                **inputs,
             )
         stats = fa.TokenStats(
             batch.completions(scores.logprobs),

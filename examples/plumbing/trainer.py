@@ -204,7 +204,7 @@ class Trainer:
             yield [items[i] for i in index], parts
 
     def _flush(self, step: int, prefix: str = "") -> dict[str, float]:
-        merged = defaultdict(list)
+        merged: dict[str, list[tuple[float, float]]] = defaultdict(list)
         for name, entries in self.gather(list(self._logged.items())):
             merged[name] += entries
         self._logged.clear()

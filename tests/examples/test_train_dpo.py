@@ -140,6 +140,14 @@ def test_precomputed_reference_logprobs(train, monkeypatch, capsys):
     assert "other length limits" in capsys.readouterr().err
 
 
+def test_reference_logprobs_for_only_some_pairs(train, tmp_path):
+    saved = train("dpo", "--precompute-reference") / "pairs.jsonl"
+    rows = [json.loads(line) for line in saved.read_text().splitlines()]
+    for row in rows[::2]:
+        del row["ref_chosen_logps"], row["ref_rejected_logps"]
+    assert_same_run(train("dpo", "--data", write_rows(tmp_path / "a.jsonl", rows)), saved.parent)
+
+
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [

@@ -111,7 +111,7 @@ def architecture_flags(wanted: str | None, supported: list[str]) -> list[str]:
     if not machine:
         raise BuildError(
             f"This nvcc builds for sm_{', sm_'.join(supported)}, and for none of "
-            f"{wanted or ', '.join(DEFAULT_ARCHITECTURES)}. Change TORCH_CUDA_ARCH_LIST or CUDA_HOME."
+            f"{wanted or 'the defaults'}. Change TORCH_CUDA_ARCH_LIST or CUDA_HOME."
         )
     flags = [f"-gencode=arch=compute_{number},code=sm_{number}" for number in machine]
     flags += [f"-gencode=arch=compute_{number},code=compute_{number}" for number in portable]

@@ -78,17 +78,18 @@ class Row {
   __device__ __forceinline__ void read(int first, int offset, Step<T>& values) const {
     const int span = offset ? 2 * kChunk<T> : kChunk<T>;
     const T* aligned = data_ + (first - offset);
-    uint4 low[kInFlight] = {}, high[kInFlight] = {};
+    uint4 chunks[kInFlight] = {};
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       if (kChecked && !is_dense(first + i * kSpacing<T> - offset, span)) continue;
-      low[i] = load_chunk(aligned + i * kSpacing<T>);
-      if (offset) high[i] = load_chunk(aligned + i * kSpacing<T> + kChunk<T>);
+      const T* low = aligned + i * kSpacing<T>;
+      chunks[i] = load_chunk(low);
+      if (offset) chunks[i] = realign<T>(chunks[i], load_chunk(low + kChunk<T>), offset);
     }
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const int column = first + i * kSpacing<T>;
-      widen<T>(realign<T>(low[i], high[i], offset), values[i]);
+      widen<T>(chunks[i], values[i]);
       if (!kChecked || is_dense(column - offset, span) || column >= columns_) continue;
 #pragma unroll
       for (int j = 0; j < kChunk<T>; ++j) values[i][j] = has(column + j) ? at(column + j) : 0;

@@ -81,8 +81,11 @@ class CudaBackend(Backend, PairEpilogue, TokenEpilogue):
             return f"it runs on NVIDIA GPUs, and the tensors are on {device}"
         if gpu.is_amd():
             return "it runs on NVIDIA GPUs, and this torch is built for AMD's"
-        with gpu.guard(device):
-            error = self._extension.refusal()
+        try:
+            with gpu.guard(device):
+                error = self._extension.refusal()
+        except RuntimeError as failure:  # fake tensors name devices that need not exist
+            return f"torch cannot open {device}: {failure}"
         if error is not None:
             major, minor = gpu.capability(device)
             return (

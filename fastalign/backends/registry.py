@@ -8,12 +8,15 @@ import warnings
 
 import torch
 
+from fastalign.backends import trust
 from fastalign.backends.interface import Backend
+from fastalign.backends.selfcheck import PARTS, Part
 
 NAMES = ("cpu", "triton", "cuda", "torch")
+GPU_NAMES = ("triton", "cuda")
 
 # What "auto" tries before `torch`, best first.
-_PREFERRED = {"cpu": ("cpu",), "cuda": ("triton", "cuda")}
+_PREFERRED = {"cpu": ("cpu",), "cuda": GPU_NAMES}
 
 
 @functools.cache
@@ -23,6 +26,8 @@ def load(name: str) -> Backend | str:
         backend: Backend = importlib.import_module(f"fastalign.backends.{name}").load()
     except ImportError as error:
         return str(error)
+    except Exception as error:  # a broken installation of Triton can raise anything
+        return f"importing it raised {trust.describe(error)}"
     return backend
 
 
@@ -36,21 +41,44 @@ def find(name: str, device: torch.device, dtype: torch.dtype) -> Backend | str:
     return backend.refusal(device) or backend
 
 
+def _find_trusted(
+    name: str, device: torch.device, dtype: torch.dtype, part: Part | None
+) -> Backend | str:
+    found = find(name, device, dtype)
+    if name in GPU_NAMES and not isinstance(found, str):
+        for each in PARTS if part is None else (part,):
+            if objection := trust.objection(found, device, dtype, each):
+                return objection
+    return found
+
+
 @functools.cache
-def _warn_once(message: str) -> None:
-    warnings.warn(message, RuntimeWarning, stacklevel=2)
+def _warn_once(name: str, reason: str) -> None:
+    warnings.warn(
+        f"fastalign falls back from its {name} backend to a slower one: {reason}. "
+        "Run `python -m fastalign check` for a report.",
+        RuntimeWarning,
+        stacklevel=2,
+    )
 
 
-def select(name: str, device: torch.device, dtype: torch.dtype) -> Backend:
-    """The backend that serves `backend=name`. Only "auto" falls back."""
+def select(
+    name: str, device: torch.device, dtype: torch.dtype, part: Part | None = None
+) -> Backend:
+    """The backend that serves `backend=name`. Only "auto" checks it first, and falls back.
+
+    Args:
+        part: The kernels that the caller will use, so that no others are compiled for the check.
+            None stands for all of them.
+    """
     if name != "auto":
         found = find(name, device, dtype)
         if isinstance(found, str):
             raise RuntimeError(f"backend={name!r} cannot run here: {found}. Try backend='auto'.")
         return found
     for candidate in _PREFERRED.get(device.type, ()) if dtype != torch.float64 else ():
-        found = find(candidate, device, dtype)
+        found = _find_trusted(candidate, device, dtype, part)
         if not isinstance(found, str):
             return found
-        _warn_once(f"fastalign falls back from its {candidate} backend to a slower one: {found}.")
+        _warn_once(candidate, found)
     return select("torch", device, dtype)

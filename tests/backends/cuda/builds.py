@@ -1,13 +1,16 @@
 """Builds of the CUDA extension for tests. They are kept in `build/` until a source changes."""
 
+import contextlib
+import fcntl
 import functools
 import importlib.util
 import os
 import subprocess
 import sysconfig
 from pathlib import Path
+from unittest import mock
 
-import pybind11
+import pytest
 
 from csrc import build_cuda
 
@@ -16,6 +19,9 @@ BUILD = build_cuda.CSRC.parent / "build" / "cuda-tests"
 NVCC = build_cuda.find_nvcc()
 SOURCES = sorted(build_cuda.CSRC.glob("cuda/*.cu"))
 
+NO_NVCC = "no nvcc, whose headers even the host build needs"
+needs_nvcc = pytest.mark.skipif(NVCC is None, reason=NO_NVCC)
+
 #: The sanitizers of each host build, and the runtime that must be loaded before Python starts.
 SANITIZERS = {
     "address": ("-fsanitize=address,undefined", "libasan.so"),
@@ -23,16 +29,25 @@ SANITIZERS = {
 }
 
 
+@contextlib.contextmanager
+def _locked(folder):
+    """Of several test processes, one builds and the others wait."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with (folder / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
 def _gxx(output, *arguments, reads=()):
     """Runs g++ unless it has already run with the same arguments and files."""
     contents = (path.read_text() for path in (*sorted(HOST.iterdir()), *reads))
     arguments = [str(argument) for argument in arguments]
     target = BUILD / build_cuda.fingerprint(*arguments, *contents) / output
-    if not target.exists():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_suffix(f".{os.getpid()}")
-        subprocess.run(["g++", *arguments, "-o", partial], check=True)
-        partial.replace(target)
+    with _locked(target.parent):
+        if not target.exists():
+            partial = target.with_suffix(".partial")
+            subprocess.run(["g++", *arguments, "-o", partial], check=True)
+            partial.replace(target)
     return target
 
 
@@ -48,13 +63,17 @@ def _cuda_headers():
 
 
 def _module_object():
+    import pybind11
+
     includes = (f"-I{pybind11.get_include()}", f"-I{sysconfig.get_path('include')}")
     return _compile(build_cuda.CSRC / "cuda" / "module.cpp", "-fvisibility=hidden", *includes)
 
 
 def host_object(source, sanitizer=None):
     """A `.cu` file, compiled for the host."""
-    flags = ["-O1", "-Wall", "-Wno-unknown-pragmas", "-ffp-contract=off", "-fno-strict-aliasing"]
+    # Optimizing the code that UBSan makes would take longer than running it.
+    level = "-O0" if sanitizer == "address" else "-O1"
+    flags = [level, "-Wall", "-Wno-unknown-pragmas", "-ffp-contract=off", "-fno-strict-aliasing"]
     if sanitizer:
         flags += [SANITIZERS[sanitizer][0], "-fno-sanitize-recover=all", "-g1"]
     shim = ("-include", HOST / "cuda_on_host.h")
@@ -69,7 +88,8 @@ def _scheduler():
 def host_extension(sanitizer=None):
     """The extension with its kernels on host threads."""
     objects = [host_object(source, sanitizer) for source in SOURCES]
-    flags = SANITIZERS[sanitizer][:1] if sanitizer else ()
+    # torch has loaded the real runtime, whose functions would otherwise replace the scheduler's.
+    flags = ("-Wl,-Bsymbolic", *(SANITIZERS[sanitizer][:1] if sanitizer else ()))
     return _gxx("_cuda.so", "-shared", *flags, _module_object(), _scheduler(), *objects)
 
 
@@ -81,8 +101,9 @@ def host_program(source, sanitizer):
 
 @functools.cache
 def nvcc_objects():
-    """What `setup.py` gets: the object files, and the arguments that link them."""
-    return build_cuda.compile_objects(NVCC, BUILD / "nvcc")
+    """What `setup.py` gets by default: the object files, and the arguments that link them."""
+    with _locked(BUILD / "nvcc"), mock.patch.dict(os.environ, TORCH_CUDA_ARCH_LIST=""):
+        return build_cuda.compile_objects(NVCC, BUILD / "nvcc")
 
 
 def nvcc_extension():

@@ -21,7 +21,7 @@ class HostBackend(cuda.CudaBackend):
 @functools.cache
 def host_extension(sanitizer=None):
     if builds.NVCC is None:
-        pytest.skip("the kernels include CUDA's headers, and there is no nvcc to find them")
+        pytest.skip(builds.NO_NVCC)
     return builds.load(builds.host_extension(sanitizer))
 
 

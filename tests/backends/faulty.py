@@ -1,0 +1,46 @@
+"""Backends for tests of the checks: the `torch` backend under another name, with a chosen fault."""
+
+import torch
+
+from fastalign.backends.torch import TorchBackend, TorchSlabKernels
+
+
+class Sound(TorchBackend):
+    """Counts its passes over logits."""
+
+    dtypes = (torch.bfloat16, torch.float16, torch.float32)
+
+    def __init__(self, name):
+        self.name, self.calls = name, 0
+
+    def logits_forward(self, logits, extras):
+        self.calls += 1
+        return super().logits_forward(logits, extras)
+
+
+class WrongGradient(Sound):
+    def logits_backward(self, logits, stats, grad_logprobs, grad_entropy, out):
+        super().logits_backward(logits, stats, grad_logprobs * 1.02, grad_entropy, out)
+
+
+class LosesLastColumn(Sound):
+    def logits_backward(self, logits, stats, grad_logprobs, grad_entropy, out):
+        last = out[..., -1].clone()
+        super().logits_backward(logits, stats, grad_logprobs, grad_entropy, out)
+        out[..., -1] = last
+
+
+class RoundsItsLogits(Sound):
+    class Kernels(TorchSlabKernels):
+        def _logits(self, slab, first=0):
+            z, slope = super()._logits(slab, first)
+            return z.bfloat16().float(), slope
+
+    def slab_kernels(self, rows):
+        return self.Kernels(rows)
+
+
+class DoesNotCompile(Sound):
+    def logits_forward(self, logits, extras):
+        self.calls += 1
+        raise RuntimeError("at 12:4:\n    z = load(row)") from ValueError("no such instruction")

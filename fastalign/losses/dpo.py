@@ -13,7 +13,7 @@ from fastalign.logprobs.stats import TokenStats
 from fastalign.logprobs.tokens import Common
 from fastalign.losses.batch import Batch, LossOutput, Source, check_normalizer, divide
 from fastalign.losses.beta import Beta, beta_values, check_beta
-from fastalign.losses.dpo_variant import DISCOPOP_TAU, F_ALPHA, Variant, check_variant, parse_mix
+from fastalign.losses.dpo_variant import DISCOPOP_TAU, F_ALPHA, Variant, parse_variant
 from fastalign.losses.fused import can_fuse
 from fastalign.losses.pair_op import fused_pair_terms
 from fastalign.losses.pairs import (
@@ -79,8 +79,10 @@ def dpo_loss(
         `logps/{chosen,rejected}`. A β that varies adds `beta/{mean,min,max}`, and a `DynamicBeta`
         adds `beta/negative_margins`.
     """
-    variant = Variant(
-        *parse_mix(loss_type, loss_weights),
+    variant = parse_variant(
+        loss_type,
+        loss_weights,
+        beta,
         label_smoothing,
         f_divergence_type,
         f_alpha_divergence_coef,
@@ -89,7 +91,6 @@ def dpo_loss(
         discopop_tau,
         nll_normalizer,
     )
-    check_variant(variant, beta)
     check_normalizer(normalizer)
     batch = Batch(labels, common, policy, reference)
     pairs = batch.pair_count()

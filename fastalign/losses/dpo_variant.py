@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor
 
@@ -23,17 +23,17 @@ _RAW = ("ratios", "logprobs")
 
 
 class Variant(NamedTuple):
-    """A weighted mix of loss types, and the options that they share."""
+    """A weighted mix of loss types, and the options that they share, in `dpo_loss`'s order."""
 
     types: tuple[str, ...]
-    weights: tuple[float, ...]
-    smoothing: float
-    divergence: str
-    f_alpha: float
-    ld_alpha: float | None
-    use_weighting: bool
-    tau: float
-    nll_normalizer: Normalizer
+    weights: tuple[float, ...] = (1.0,)
+    smoothing: float = 0.0
+    divergence: str = "reverse_kl"
+    f_alpha: float = F_ALPHA
+    ld_alpha: float | None = None
+    use_weighting: bool = False
+    tau: float = DISCOPOP_TAU
+    nll_normalizer: Normalizer = None
 
     def reads(self, *inputs: str) -> bool:
         """Whether any of the types has a parameter with one of these names."""
@@ -50,7 +50,28 @@ class Variant(NamedTuple):
         )
 
 
-def parse_mix(
+_PLAIN = {kind: Variant((kind,)) for kind in FUSED_TYPES}
+_DEFAULTS = Variant(())[2:]
+
+
+def parse_variant(
+    loss_type: str | Sequence[str], loss_weights: Sequence[float] | None, beta: Beta, *options: Any
+) -> Variant:
+    """Raises for an option that is out of range, that would be ignored, or that is unsound.
+
+    Args:
+        options: The fields of `Variant` after `weights`.
+    """
+    # The usual call has nothing to check, and its fixed cost matters for a small batch.
+    plain = _PLAIN.get(loss_type) if isinstance(loss_type, str) else None
+    if plain is not None and loss_weights is None and options == _DEFAULTS:
+        return plain
+    variant = Variant(*_parse_mix(loss_type, loss_weights), *options)
+    _check_variant(variant, beta)
+    return variant
+
+
+def _parse_mix(
     loss_type: str | Sequence[str], loss_weights: Sequence[float] | None
 ) -> tuple[tuple[str, ...], tuple[float, ...]]:
     """The names of the types, and a weight for each."""
@@ -72,11 +93,7 @@ def parse_mix(
     return types, tuple(check_number("each of loss_weights", w, at_least=0) for w in loss_weights)
 
 
-def check_variant(variant: Variant, beta: Beta) -> None:
-    """Raises for an option that is out of range, that would be ignored, or that is unsound.
-
-    An option at its default costs one comparison.
-    """
+def _check_variant(variant: Variant, beta: Beta) -> None:
     if check_smoothing(variant.smoothing):
         if not variant.reads("smoothing"):
             _refuse(variant, "label_smoothing", "leave it at 0")
@@ -100,7 +117,7 @@ def check_variant(variant: Variant, beta: Beta) -> None:
         check_normalizer(variant.nll_normalizer, "nll_normalizer")
         if not variant.reads("nll"):
             _refuse(variant, "nll_normalizer", "it is for a mix with 'sft'")
-    if not variant.is_fused() and _varies(beta):
+    if _varies(beta):
         _check_unsorted(variant, "a beta for each pair")
         if not variant.reads("z", "beta"):
             _refuse(variant, "a beta for each pair", "mix it with another type")

@@ -91,7 +91,7 @@ BY_ID = {loss.id: loss for loss in LOSSES}
 
 
 def each_loss(where=lambda loss: True):
-    return pytest.mark.parametrize("loss", filter(where, LOSSES), ids=lambda loss: loss.id)
+    return pytest.mark.parametrize("loss", [*filter(where, LOSSES)], ids=lambda loss: loss.id)
 
 
 def one_of_each(where=lambda loss: True):

@@ -48,6 +48,16 @@ def test_bad_rules_are_refused(margin, options, message):
 
 
 @one_of_each(lambda loss: loss.has_pairs)
+def test_bad_values_that_cannot_be_read_make_the_loss_nan(loss):
+    def unreadable(*values):
+        """A subclass is treated as a GPU's tensor is: its values are not looked at."""
+        return torch.nn.Parameter(torch.tensor(values), requires_grad=False)
+
+    for beta in (fa.DynamicBeta(unreadable(1.0, math.nan, 0.0)), unreadable(0.1, -0.1, 0.1)):
+        assert loss(*logprobs(), beta=beta).loss.isnan()
+
+
+@one_of_each(lambda loss: loss.has_pairs)
 def test_metrics_and_no_gradient_for_the_margin(loss):
     margin = torch.tensor([2.0, -3.0, math.inf], requires_grad=True)
     policy, labels, reference = logprobs()

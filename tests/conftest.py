@@ -11,6 +11,7 @@ def pytest_addoption(parser):
         default=[],
         help="run the tests that take a backend on this one only (see tests/targets.py)",
     )
+    parser.addoption("--examples", type=int, help="how many random calls the suite draws")
 
 
 def pytest_generate_tests(metafunc):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastalign.backends import IMPORTING_PROCESS
 from fastalign.backends.interface import Backend, Cache, Logits, Rows, Slab, SlabKernels, Stats
 from fastalign.backends.pair_epilogue import PairEpilogue, PairOptions, Pairs, PairTerm
 from fastalign.backends.token_epilogue import Rollouts, TokenEpilogue, TokenOptions, TokenResults
@@ -59,7 +60,6 @@ class CpuBackend(Backend, PairEpilogue, TokenEpilogue):
         self.tile = extension.TILE
         self.instruction_sets: dict[str, Any] = extension.instruction_sets()
         self.instruction_set = next(iter(self.instruction_sets))
-        self._process = os.getpid()
 
     @property
     def _kernels(self) -> Any:
@@ -68,7 +68,7 @@ class CpuBackend(Backend, PairEpilogue, TokenEpilogue):
     @property
     def _threads(self) -> int:
         # OpenMP's workers do not survive a fork, and the child would wait for them for ever.
-        return torch.get_num_threads() if os.getpid() == self._process else 1
+        return torch.get_num_threads() if os.getpid() == IMPORTING_PROCESS else 1
 
     def refusal(self, device: torch.device) -> str | None:
         return None if device.type == "cpu" else f"the tensors are on {device}, not on the CPU"

@@ -38,6 +38,15 @@ def check_tensor(
         raise ValueError(f"{name} is on {value.device} but labels is on {device}; move one.")
 
 
+def check_allocated(name: str, tensor: Tensor) -> None:
+    """Raises if a kernel would find no memory behind `tensor`."""
+    if tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0:
+        raise RuntimeError(
+            f"The memory of {name} has been freed, as FSDP does outside a module's own forward "
+            "and backward. Use fastalign.integrations.hf, or call the loss inside the head's forward."
+        )
+
+
 def check_number(
     name: str,
     value: Any,

@@ -19,8 +19,8 @@ from torch import Tensor
 from fastalign.backends.interface import IGNORED, Rows, Stats, accumulator_dtype
 from fastalign.backends.registry import select
 from fastalign.logprobs import sharding, slabs
-from fastalign.logprobs.checks import check_label_range
-from fastalign.logprobs.lazy import LazyLogits
+from fastalign.logprobs.checks import check_allocated, check_label_range
+from fastalign.logprobs.lazy import Parts, check_head
 from fastalign.logprobs.library import operator, refuse_second_derivative
 from fastalign.logprobs.slabs import Head, Needs, Shortcut
 from fastalign.logprobs.tokens import Tokens
@@ -28,7 +28,7 @@ from fastalign.logprobs.tokens import Tokens
 _shortcuts: weakref.WeakKeyDictionary[torch.UntypedStorage, Shortcut] = weakref.WeakKeyDictionary()
 
 
-def from_hidden(logits: LazyLogits, tokens: Tokens, extras: bool) -> Stats:
+def from_hidden(logits: Parts, tokens: Tokens, extras: bool) -> Stats:
     """Flat results for `logits`."""
     if tokens.live_rows is None:
         tokens.live_rows = live_rows(tokens.targets)
@@ -37,12 +37,12 @@ def from_hidden(logits: LazyLogits, tokens: Tokens, extras: bool) -> Stats:
     logprobs, entropy, details, _ = head_forward(
         *inputs,
         tokens.targets,
-        tokens.inverse_temperature(accumulator_dtype(logits._dtype)),
+        tokens.inverse_temperature(accumulator_dtype(logits.dtype)),
         tokens.shift,
         logits.scale,
-        logits.softcap or 0.0,
-        logits._dtype,
-        logits._group,
+        logits.softcap,
+        logits.dtype,
+        logits.group,
         tokens.backend,
         needs,
         *tokens.live_rows,
@@ -84,6 +84,14 @@ def _gather(
     return Rows(states.contiguous(), targets[positions], inverse_temperature, scale, softcap)
 
 
+def _check_again(hidden: Tensor, head: Head) -> None:
+    """FSDP and DeepSpeed empty a parameter in place, which can happen at any time."""
+    check_head(hidden, head.weight, head.bias, sharded=head.shard.group is not None)
+    for name, tensor in (("hidden", hidden), ("weight", head.weight), ("bias", head.bias)):
+        if tensor is not None:
+            check_allocated(name, tensor)
+
+
 def _no_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
     if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
@@ -113,8 +121,9 @@ def _head_forward(
     cache_bytes: int | None,
     extras: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    kernels = select(backend, hidden.device, dtype)
+    kernels = select(backend, hidden.device, dtype, "head")
     head = Head(weight, bias, sharding.locate(weight, targets, group, hidden, shift))
+    _check_again(hidden, head)
     count, lowest, highest = summary.tolist()
     check_label_range(lowest, highest, head.shard.vocabulary)
     stats, ticket = _empty_results(hidden, targets, dtype)
@@ -157,7 +166,7 @@ def _head_backward(
     grad_logprobs: Tensor,
     grad_entropy: Tensor | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    kernels = select(backend, hidden.device, dtype)
+    kernels = select(backend, hidden.device, dtype, "head")
     head = Head(weight, bias, sharding.locate(weight, targets, group))
     *results, ticket = saved
     shortcut = _redeem(ticket, grad_entropy is not None)
@@ -176,6 +185,7 @@ def _head_backward(
     if count > 0 and shortcut.direction is not None:
         rows_grad = shortcut.direction[slot[positions]].mul_(grad_logprobs[positions, None])
     elif count > 0:
+        _check_again(hidden, head)
         local = targets - head.shard.start
         rows = _gather(hidden, local, inverse_temperature, positions, shift, scale, softcap, dtype)
         coefficients = slabs.raw_coefficients(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,19 @@ from fastalign.logprobs.checks import check_number, check_tensor
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+
+class Parts(NamedTuple):
+    """The checked arguments of a `LazyLogits`, with the matmul's type and the group's name."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    scale: float
+    softcap: float  # 0 for none
+    cache_bytes: int | None
+    dtype: torch.dtype
+    group: str | None
 
 
 class LazyLogits:
@@ -32,6 +45,8 @@ class LazyLogits:
             over the group, in rank order. Every rank passes the same hidden states and labels.
     """
 
+    __slots__ = ("_parts",)
+
     def __init__(
         self,
         hidden: Tensor,
@@ -47,21 +62,22 @@ class LazyLogits:
         check_tensor("weight", weight)
         if bias is not None:
             check_tensor("bias", bias)
-        hidden, weight, bias, self._group = sharding.localize(hidden, weight, bias, process_group)
-        _check_head(hidden, weight, bias, sharded=self._group is not None)
+        hidden, weight, bias, group = sharding.localize(hidden, weight, bias, process_group)
+        check_head(hidden, weight, bias, sharded=group is not None)
         if cache_bytes is not None:
             cache_bytes = int(check_number("cache_bytes", cache_bytes, at_least=0))
-        self.hidden, self.weight, self.bias = hidden, weight, bias
-        self.scale = check_number("scale", scale)
-        self.softcap = None if softcap is None else check_number("softcap", softcap, above=0)
-        self.cache_bytes = cache_bytes
-        self._dtype = _matmul_dtype(hidden, weight)
+        scale = check_number("scale", scale)
+        softcap = 0.0 if softcap is None else check_number("softcap", softcap, above=0)
+        dtype = _matmul_dtype(hidden, weight)
+        self._parts = Parts(hidden, weight, bias, scale, softcap, cache_bytes, dtype, group)
 
     def __repr__(self) -> str:
-        return f"LazyLogits(hidden={list(self.hidden.shape)}, weight={list(self.weight.shape)})"
+        hidden, weight = self._parts[:2]
+        return f"LazyLogits(hidden={list(hidden.shape)}, weight={list(weight.shape)})"
 
 
-def _check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, *, sharded: bool) -> None:
+def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, *, sharded: bool) -> None:
+    """Raises unless the shapes and devices fit together."""
     if weight.numel() == 0 and not (sharded and weight.ndim == 2 and weight.shape[1] > 0):
         raise ValueError(
             f"weight is empty, with shape {list(weight.shape)}. DeepSpeed ZeRO-3 and FSDP hold a "

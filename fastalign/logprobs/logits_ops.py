@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastalign.backends.interface import IGNORED, Logits, Stats, accumulator_dtype
 from fastalign.backends.registry import select
-from fastalign.logprobs.checks import check_label_range
+from fastalign.logprobs.checks import check_allocated, check_label_range
 from fastalign.logprobs.library import operator, refuse_second_derivative
 from fastalign.logprobs.tokens import Tokens
 
@@ -47,9 +47,10 @@ def _logits_forward(
     extras: bool,
     inplace: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    kernels = select(backend, logits.device, logits.dtype)
+    kernels = select(backend, logits.device, logits.dtype, "logits")
     if targets.numel() == 0:
         return Stats.empty(0, logits)
+    check_allocated("logits", logits)
     if targets.is_cpu:
         lowest, highest = targets.masked_fill(targets == IGNORED, 0).aminmax()
         check_label_range(int(lowest), int(highest), logits.shape[-1])
@@ -68,7 +69,8 @@ def _logits_backward_into(
     out: Tensor,
 ) -> None:
     if targets.numel() > 0:
-        select(backend, logits.device, logits.dtype).logits_backward(
+        check_allocated("logits", logits)
+        select(backend, logits.device, logits.dtype, "logits").logits_backward(
             Logits(logits, targets, inverse_temperature, shift),
             Stats(*stats),
             grad_logprobs.contiguous(),
@@ -87,7 +89,9 @@ def _logits_backward(
     grad_logprobs: Tensor,
     grad_entropy: Tensor | None,
 ) -> Tensor:
-    out = select(backend, logits.device, logits.dtype).empty_gradient(logits.shape, logits)
+    out = select(backend, logits.device, logits.dtype, "logits").empty_gradient(
+        logits.shape, logits
+    )
     _logits_backward_into(
         logits,
         targets,

@@ -95,9 +95,10 @@ def compute(
 ) -> TokenStats:
     """Runs the primitive on the argument called `name`, and returns results of `shape`."""
     if isinstance(logits, LazyLogits):
-        _check_shape(f"{name}.hidden", logits.hidden, tokens)
-        _check_size(logits.weight.shape[0], tokens)
-        stats = from_hidden(logits, tokens, bool(outputs))
+        parts = logits._parts
+        _check_shape(f"{name}'s hidden", parts.hidden, tokens)
+        _check_size(parts.weight.shape[0], tokens)
+        stats = from_hidden(parts, tokens, bool(outputs))
     else:
         _check_shape(name, logits, tokens)
         _check_size(logits.shape[-1], tokens)

@@ -149,6 +149,8 @@ def parse_tokens(labels: Tensor, common: Common) -> Tokens:
 def _live(labels: Tensor, targets: Tensor, ignore_index: int, mask: Tensor | None) -> Tensor:
     if not isinstance(ignore_index, int):
         raise TypeError(f"ignore_index must be an integer, got {ignore_index!r}.")
+    if abs(ignore_index) >= 2**63:
+        raise ValueError(f"ignore_index must fit in 64 bits, got {ignore_index}.")
     live = targets != ignore_index
     if mask is None:
         return live

@@ -19,30 +19,38 @@ def can_fuse(batch: Batch, logprobs: Tensor, epilogue: type) -> bool:
     """
     if torch.compiler.is_compiling():
         return False
-    backend = select(batch.tokens.backend, logprobs.device, logprobs.dtype)
+    backend = select(batch.tokens.backend, logprobs.device, logprobs.dtype, "epilogues")
     return isinstance(backend, epilogue) and logprobs.numel() > 0
 
 
 def save_derivatives(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     """For an operator that returns `(total, terms, *derivatives)`.
 
-    The derivatives are those of `total` by the first inputs. They stay differentiable outputs, so
-    that a second derivative arrives at `scale_derivatives` and is refused.
+    The derivatives are those of `total` by the first inputs.
     """
     ctx.input_count = len(inputs)
-    ctx.save_for_backward(*output[2:])
-    ctx.mark_non_differentiable(output[1])
+    ctx.save_for_backward(inputs[0], *output[2:])
+    ctx.mark_non_differentiable(*output[1:])
     ctx.set_materialize_grads(False)
 
 
-def scale_derivatives(
-    ctx: Any, grad_total: Tensor | None, _: Tensor | None, *second: Tensor | None
-) -> tuple[Tensor | None, ...]:
+def scale_derivatives(ctx: Any, grad_total: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
     """The backward that goes with `save_derivatives`."""
-    if any(grad is not None for grad in second):
-        refuse_second_derivative()
+    logprobs, *derivatives = ctx.saved_tensors
     gradients: list[Tensor | None] = [None] * ctx.input_count
-    for index, derivative in enumerate(ctx.saved_tensors):
+    for index, derivative in enumerate(derivatives):
         if grad_total is not None and ctx.needs_input_grad[index]:
+            if torch.is_grad_enabled():  # create_graph=True
+                derivative = _Final.apply(derivative, logprobs)
             gradients[index] = derivative * grad_total
     return tuple(gradients)
+
+
+class _Final(torch.autograd.Function):
+    """Ties a derivative to the log-probs. As a constant, its own derivative would silently be 0."""
+
+    backward = staticmethod(refuse_second_derivative)
+
+    @staticmethod
+    def forward(ctx: Any, derivative: Tensor, logprobs: Tensor) -> Tensor:
+        return derivative.clone()

@@ -76,7 +76,7 @@ def _pair_epilogue(
     smoothing: float,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    kernels = select(backend, policy.device, policy.dtype)
+    kernels = select(backend, policy.device, policy.dtype, "epilogues")
     assert isinstance(kernels, PairEpilogue)
     pairs = Pairs(
         policy.contiguous(),

@@ -67,7 +67,7 @@ def _token_epilogue(
     entropy_coef: float,
     backend: str,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    kernels = select(backend, policy.device, policy.dtype)
+    kernels = select(backend, policy.device, policy.dtype, "epilogues")
     assert isinstance(kernels, TokenEpilogue)
     arrays = (policy, entropy, old, reference, advantages, weights, reshape, live, offsets)
     dense = (None if array is None else array.contiguous() for array in arrays)

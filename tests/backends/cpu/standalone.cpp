@@ -1,0 +1,148 @@
+// Holds each build of the CPU kernels to double precision, with no Python: for other processors.
+// Prints the name of each build that passed.
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+#include <memory>
+#include <random>
+
+#include "cpu/instruction_sets.h"
+
+using namespace fastalign;
+using namespace fastalign::cpu;
+
+SlabKernels::~SlabKernels() = default;
+
+namespace {
+
+constexpr int64_t kTokens = 71, kHidden = 37, kColumns = 203;
+
+// Dense values of any of the three types.
+struct Array {
+  Array(Dtype dtype, int64_t rows, int64_t columns) : bits(rows * columns) {
+    matrix = {bits.data(), dtype, rows, columns, columns};
+  }
+
+  void set(int64_t i, float value) {  // exact for the values used here
+    if (matrix.dtype == Dtype::kFloat32) return void(memcpy(&bits[i], &value, 4));
+    const _Float16 half = static_cast<_Float16>(value);
+    const bool brain = matrix.dtype == Dtype::kBFloat16;
+    const void* from = brain ? reinterpret_cast<char*>(&value) + 2 : (const void*)&half;
+    memcpy(static_cast<char*>(matrix.data) + 2 * i, from, 2);
+  }
+
+  double operator[](int64_t i) const {
+    float value = 0;
+    _Float16 half;
+    const char* at = static_cast<char*>(matrix.data) + 2 * i;
+    if (matrix.dtype == Dtype::kFloat16) return memcpy(&half, at, 2), half;
+    if (matrix.dtype == Dtype::kFloat32) memcpy(&value, &bits[i], 4);
+    if (matrix.dtype == Dtype::kBFloat16) memcpy(reinterpret_cast<char*>(&value) + 2, at, 2);
+    return value;
+  }
+
+  std::vector<uint32_t> bits;
+  Matrix matrix;
+};
+
+Array random_array(Dtype dtype, int64_t rows, int64_t columns, float step) {
+  static std::mt19937 engine;
+  Array array(dtype, rows, columns);
+  for (int64_t i = 0; i < rows * columns; ++i) array.set(i, (int(engine() % 65) - 32) * step);
+  return array;
+}
+
+template <class Found>
+void expect(const char* what, const Found& found, const std::vector<double>& exact, double limit) {
+  double error = 0, size = 0;
+  for (size_t i = 0; i < exact.size(); ++i) {
+    error += std::pow(found(i) - exact[i], 2);
+    size += exact[i] * exact[i];
+  }
+  if (std::sqrt(error / size) <= limit) return;
+  printf("%s is off by %g\n", what, std::sqrt(error / size));
+  exit(1);
+}
+
+int64_t target_of(int64_t token) { return token * 7 % kColumns; }
+
+// Returns the log-probs, and turns the logits into the gradient of their sum.
+std::vector<double> softmax(std::vector<double>& z) {
+  std::vector<double> logprobs;
+  for (int64_t n = 0; n < kTokens; ++n) {
+    double *row = &z[n * kColumns], sum = 0;
+    for (int64_t v = 0; v < kColumns; ++v) sum += std::exp(row[v]);
+    logprobs.push_back(row[target_of(n)] - std::log(sum));
+    for (int64_t v = 0; v < kColumns; ++v) row[v] = (v == target_of(n)) - std::exp(row[v]) / sum;
+  }
+  return logprobs;
+}
+
+void check(const Kernels& kernels, Dtype dtype, double limit) {
+  std::vector<int64_t> targets;
+  for (int64_t n = 0; n < kTokens; ++n) targets.push_back(target_of(n));
+  std::vector<float> ones(kTokens, 1), results((2 + kDetailRows) * kTokens);
+  const Stats stats = {&results[0], &results[kTokens], &results[2 * kTokens], kTokens};
+  const auto logprob = [&](int64_t i) { return results[i]; };
+
+  Array logits = random_array(dtype, kTokens, kColumns, 0.25f);
+  std::vector<double> z(kTokens * kColumns);
+  for (size_t i = 0; i < z.size(); ++i) z[i] = logits[i];
+  const Tensor3 tensor = {logits.matrix.data, dtype, 1, kTokens, kColumns, 0, kColumns, 1};
+  kernels.logits_forward({tensor, targets.data(), nullptr, 0}, true, stats, 2);
+  expect("a log-prob from logits", logprob, softmax(z), 1e-6);
+  kernels.logits_backward({tensor, targets.data(), nullptr, 0}, stats, &ones[0], nullptr, tensor,
+                          2);
+  expect("the logits' gradient", [&](int64_t i) { return logits[i]; }, z, limit);
+
+  const Array hidden = random_array(dtype, kTokens, kHidden, 1 / 32.f);
+  const Array weight = random_array(dtype, kColumns, kHidden, 1 / 16.f);
+  const auto for_products = [](const auto& body) {
+    for (int64_t i = 0; i < kTokens * kColumns * kHidden; ++i) {
+      const int64_t n = i / kHidden / kColumns, v = i / kHidden % kColumns, h = i % kHidden;
+      body(n * kColumns + v, n * kHidden + h, v * kHidden + h);
+    }
+  };
+  std::fill(z.begin(), z.end(), 0);
+  for_products([&](int64_t nv, int64_t nh, int64_t vh) { z[nv] += hidden[nh] * weight[vh]; });
+  const std::vector<double> logprobs = softmax(z);
+  std::vector<double> dh(kTokens * kHidden), dw(kColumns * kHidden);
+  for_products([&](int64_t nv, int64_t nh, int64_t vh) {
+    dh[nh] += z[nv] * weight[vh];
+    dw[vh] += z[nv] * hidden[nh];
+  });
+
+  const std::unique_ptr<SlabKernels> slabs(
+      kernels.new_slab_kernels({hidden.matrix, targets.data(), ones.data(), 1, 0}, 2));
+  const Slab slab = {0, weight.matrix, nullptr};
+  Array parked(dtype, kColumns, 64), weight_grad(dtype, kColumns, kHidden);
+  std::vector<float> moments(kMomentRows * kTokens), maxima(2 * 64), rows(5 * kTokens);
+  std::fill_n(&moments[kMax * kTokens], kTokens, kLowest);
+  slabs->forward(slab, moments.data(), {parked.matrix, maxima.data()}, false);
+  for (int64_t n = 0; n < kTokens; ++n) {
+    finish(load_moments(&moments[n], kTokens), kColumns, false, stats, n);
+    const Coefficients c = coefficients(stats, n, 1, 0, 1);
+    int row = 0;
+    for (float x : {c.max, c.log_sum, c.base, c.per_log, c.target}) rows[row++ * kTokens + n] = x;
+  }
+  expect("a log-prob from hidden states", logprob, logprobs, 1e-6);
+  const int64_t stride = slabs->hidden_grad_stride();
+  std::vector<float> hidden_grad(kTokens * stride);
+  slabs->gradient(slab, rows.data(), {parked.matrix, maxima.data()}, nullptr, 64);
+  slabs->write_weight_grad(weight_grad.matrix);
+  slabs->add_hidden_grad(slab, hidden_grad.data());
+  expect("dW", [&](int64_t i) { return weight_grad[i]; }, dw, limit);
+  expect(
+      "dh", [&](int64_t i) { return hidden_grad[i / kHidden * stride + i % kHidden]; }, dh, limit);
+}
+
+}  // namespace
+
+int main() {
+  for (const auto& [name, kernels] : instruction_sets()) {
+    check(*kernels, Dtype::kFloat32, 1e-5);
+    check(*kernels, Dtype::kFloat16, 0x1p-10);
+    check(*kernels, Dtype::kBFloat16, 0x1p-7);
+    printf("%s\n", name.c_str());
+  }
+}

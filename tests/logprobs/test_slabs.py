@@ -1,0 +1,103 @@
+"""The schedule multiplies only what it has to. Promise 5: ignored tokens cost nothing."""
+
+import collections
+import gc
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import fastalign as fa
+from fastalign.backends.torch import TorchSlabKernels
+from fastalign.logprobs import head_ops
+
+HIDDEN_SIZE = 16
+
+
+@pytest.fixture
+def rows(monkeypatch):
+    """Counts the rows that enter each of the three matmuls."""
+    counts = collections.Counter()
+
+    def count(method, name):
+        original = getattr(TorchSlabKernels, method)
+
+        def counted(self, *arguments):
+            result = original(self, *arguments)
+            counts[name] += len(result[0] if name == "logits" else self._hidden)
+            return result
+
+        monkeypatch.setattr(TorchSlabKernels, method, counted)
+
+    count("_logits", "logits")
+    count("add_hidden_grad", "dh")
+    count("write_weight_grad", "dw")
+    return counts
+
+
+def inputs(live, frozen=False):
+    labels = torch.full((100,), -100)
+    labels[torch.randperm(100)[:live]] = 3
+    hidden = torch.randn(100, HIDDEN_SIZE, requires_grad=True)
+    return hidden, torch.randn(50, HIDDEN_SIZE, requires_grad=not frozen), labels
+
+
+def score(hidden, weight, labels, **head):
+    return fa.token_logprobs(fa.LazyLogits(hidden, weight, **head), labels, backend="torch")
+
+
+@pytest.mark.parametrize(
+    ("live", "cached_tokens", "recomputed"),
+    [(16, None, 0), (40, None, 24), (40, 0, 40), (40, 5, 35), (40, 32, 8), (40, 48, 0)],
+)
+def test_only_rows_beyond_the_cache_are_recomputed(rows, live, cached_tokens, recomputed):
+    cache_bytes = None if cached_tokens is None else cached_tokens * 50 * 4
+    score(*inputs(live), cache_bytes=cache_bytes).sum().backward()
+    assert rows == {"logits": live + recomputed, "dh": live, "dw": live}
+
+
+def test_frozen_head_takes_two_matmuls_and_none_in_backward(rows):
+    loss = score(*inputs(40, frozen=True)).sum()
+    assert rows == {"logits": 40, "dh": 40}
+    loss.backward()
+    assert rows == {"logits": 40, "dh": 40}
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_no_grad_takes_one_matmul(rows, frozen):
+    with torch.no_grad():
+        score(*inputs(40, frozen))
+    assert rows == {"logits": 40}
+
+
+def test_rows_with_zero_advantage_cost_no_backward_matmul(rows):
+    hidden, weight, _ = inputs(0)
+    policy = fa.LazyLogits(hidden.view(4, 25, -1), weight, cache_bytes=0)
+    labels, advantages = torch.zeros(4, 25, dtype=torch.long), torch.tensor([0.0, 1.0, 0.0, 0.0])
+    fa.grpo_loss(policy, labels, advantages, backend="torch").loss.backward()
+    assert rows == {"logits": 100 + 25, "dh": 25, "dw": 25}
+
+
+@pytest.mark.parametrize("way", ["compiled", "checkpointed"])
+def test_the_cache_survives(rows, way):
+    arguments = inputs(16)
+    if way == "compiled":
+        logprobs = torch.compile(score, fullgraph=True, backend="aot_eager")(*arguments)
+    else:
+        logprobs = checkpoint(score, *arguments, use_reentrant=False)
+    logprobs.sum().backward()
+    assert rows["logits"] == (16 if way == "compiled" else 2 * 16)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+@pytest.mark.parametrize("backward", [False, True])
+def test_the_shortcut_dies_with_the_graph(frozen, backward):
+    gc.collect()
+    before = len(head_ops._shortcuts)
+    logprobs = score(*inputs(16, frozen))
+    assert len(head_ops._shortcuts) == before + 1
+    if backward:
+        logprobs.sum().backward()
+    else:
+        logprobs = logprobs.detach()
+    assert len(head_ops._shortcuts) == before

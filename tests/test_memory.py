@@ -1,0 +1,66 @@
+"""Promise 1: nothing of tokens × vocabulary, and no float32 copy of the head or its gradient."""
+
+import sys
+
+import pytest
+import torch
+
+import fastalign as fa
+from benchmarks.meters import MIB, PeakMemory
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
+
+# In bfloat16 the logits would take 98 MiB, and the head in float32 as much.
+TOKENS, HIDDEN_SIZE, VOCABULARY = 256, 128, 200_000
+BACKENDS = [("cpu", "cpu", 32), ("torch", "cpu", 32)]
+if torch.cuda.is_available():
+    BACKENDS += [("triton", "cuda", 48), ("cuda", "cuda", 48)]
+
+
+def extra_mib(loss, leaves, device):
+    with PeakMemory(device) as peak:
+        torch.autograd.grad(loss(), leaves)
+    return (peak.bytes - sum(leaf.nbytes for leaf in leaves)) / MIB
+
+
+@pytest.mark.parametrize(("backend", "device", "limit"), BACKENDS)
+@pytest.mark.parametrize("form", ["head", "frozen", "logits"])
+def test_extra_memory_is_one_slab(backend, device, limit, form):
+    def measure(vocabulary):
+        size = vocabulary if form == "logits" else HIDDEN_SIZE
+        hidden = torch.ones(2, TOKENS // 2, size, dtype=torch.bfloat16, device=device)
+        weight = hidden.new_ones(vocabulary, HIDDEN_SIZE).requires_grad_(form == "head")
+        labels = hidden.new_zeros(hidden.shape[:2], dtype=torch.long)
+        source = hidden if form == "logits" else fa.LazyLogits(hidden, weight)
+        leaves = [x for x in (hidden.requires_grad_(), weight) if x.requires_grad]
+        return extra_mib(
+            lambda: fa.dpo_loss(source, labels, source, shift=True, backend=backend).loss,
+            leaves,
+            device,
+        )
+
+    measure(2000)  # loads the code
+    assert measure(VOCABULARY) < limit
+
+
+def test_the_gauge_sees_a_tensor_of_logits():
+    leaf = torch.ones(TOKENS, 1, dtype=torch.bfloat16, requires_grad=True)
+    assert extra_mib(lambda: leaf.repeat(1, VOCABULARY).sum(), [leaf], "cpu") > 90
+
+
+def test_memory_stays_flat_over_a_thousand_changing_shapes():
+    weight = torch.randn(3000, 32, requires_grad=True)
+
+    def steps(count):
+        for step in range(count):
+            labels = torch.randint(3000, (2 + step % 3 * 2, 1 + step % 17))
+            hidden = torch.randn(*labels.shape, 32, requires_grad=True)
+            policy = fa.LazyLogits(hidden, weight if step % 2 else weight.detach())
+            loss = fa.dpo_loss(policy, labels, policy, backend="cpu").loss
+            if step % 5:  # a graph that is dropped must take its cache along
+                loss.backward()
+
+    steps(100)
+    with PeakMemory("cpu") as peak:
+        steps(1000)
+    assert peak.bytes < 16 * MIB

@@ -23,7 +23,7 @@ def policy_loss(
 ) -> LossOutput:
     """Applies `objective`. `old_logprobs` is the caller's own argument."""
     metrics: dict[str, Tensor] = {}
-    if objective.surrogate in FUSED_SURROGATES and can_fuse(batch, rollouts.policy, TokenEpilogue):
+    if can_fuse(batch, rollouts.policy, TokenEpilogue) and objective.surrogate in FUSED_SURROGATES:
         total, terms = fused_token_terms(rollouts, objective, batch.tokens.backend)
     else:
         total, terms = _plain_token_terms(batch.sequences, rollouts, objective, metrics)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 from unittest import mock
 
 import pytest
@@ -41,6 +42,8 @@ def targets():
     for name in builds.SANITIZERS:
         activate = functools.partial(on_host, name)
         found.append(Target(f"cuda-host-{name}", "cuda", activate=activate, on_request=True))
-    if torch.cuda.is_available() and not gpu.is_amd() and builds.NVCC is not None:
+    # With nvcc at hand, an extension that is missing is a failure, and no reason to skip.
+    expected = builds.NVCC is not None or importlib.util.find_spec("fastalign.backends._cuda")
+    if expected and torch.cuda.is_available() and not gpu.is_amd():
         found.append(Target("cuda-gpu", "cuda", "cuda"))
     return found

@@ -1,0 +1,207 @@
+"""Builds, tests and times fastalign on this machine's GPU, and writes one report.
+
+It uses the installed torch, needs no network, and stops whatever would outlast eight minutes.
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib
+import importlib.util
+import itertools
+import json
+import os
+import shlex
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from benchmarks import limits, tables
+from benchmarks.cases import Case
+from benchmarks.contenders import CONTENDERS
+from fastalign.diagnosis import markdown_table
+
+ROOT = Path(__file__).resolve().parents[1]
+
+_MINUTES = 7.5
+# The shares of that time by which the build and the tests must be over.
+_BUILD_SHARE, _TEST_SHARE = 0.3, 0.68
+_GRACE_SECONDS = 5
+_LOG_LINES = 150
+
+_TESTS = ("tests/gpu", "tests/suite", "tests/backends/cuda/test_kernels.py")
+_CASES = {"cuda": ("logprobs", "dpo-logits", "dpo-chat"), "cpu": ("tiny-logits", "tiny")}
+_PEERS = {"cuda": ("compiled", "liger-kernels", "cut-cross-entropy"), "cpu": ("naive",)}
+_PUBLISHED = (
+    "`logprobs` has the shape for which Liger publishes 50.4 ms on an H100, with its CuTe kernels."
+)
+
+_running: set[subprocess.Popen[bytes]] = set()
+
+
+class Step(NamedTuple):
+    """A command that has run. `verdict` is "ok", "FAILED" or "out of time"."""
+
+    title: str
+    verdict: str
+    seconds: float
+    command: str
+    output: str
+
+
+def run(title: str, arguments: Sequence[str], deadline: float) -> Step:
+    """Runs Python with `arguments` until it ends or `time.monotonic()` reaches `deadline`."""
+    start, command = time.monotonic(), shlex.join(["python", *arguments])
+    if start >= deadline:
+        return Step(title, "out of time", 0, command, "")
+    with tempfile.TemporaryFile("w+", errors="replace") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-u", *arguments],
+            cwd=ROOT,
+            stdout=log,
+            stderr=subprocess.STDOUT,
+            start_new_session=True,  # so that its workers and compilers can be stopped with it
+        )
+        _running.add(process)
+        try:
+            verdict = "FAILED" if process.wait(deadline - start) else "ok"
+        except subprocess.TimeoutExpired:
+            verdict = "out of time"
+        _stop(process)
+        log.seek(0)
+        return Step(title, verdict, time.monotonic() - start, command, log.read().strip())
+
+
+def _stop(process: subprocess.Popen[bytes]) -> None:
+    """Interrupts first, since pytest then still says what has passed and what has failed."""
+    for request in (signal.SIGINT, signal.SIGKILL):
+        with contextlib.suppress(ProcessLookupError, subprocess.TimeoutExpired):
+            os.killpg(process.pid, request)
+            process.wait(_GRACE_SECONDS)
+    _running.discard(process)
+
+
+def _test_arguments(device: str) -> list[str]:
+    arguments = ["-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors", *_TESTS]
+    if importlib.util.find_spec("pytest") is None:
+        return arguments  # its failure says what is missing
+    known = importlib.import_module("tests.targets").all_targets()
+    targets = [t.id for t in known if t.device == "cuda"] if device == "cuda" else ["torch"]
+    arguments += [f"--target={name}" for name in targets]
+    # Most of the time goes to compiling Triton's kernels, and the largest test needs about 9 GiB.
+    if device == "cuda" and importlib.util.find_spec("xdist"):
+        fitting = torch.cuda.get_device_properties(0).total_memory // (9 << 30)
+        arguments += ["-n", str(min(len(os.sched_getaffinity(0)), fitting, 8)), "--dist=worksteal"]
+    return arguments
+
+
+def _steps(device: str, seconds: float, folder: Path) -> Iterator[Step]:
+    start = time.monotonic()
+    yield run("Build", ["setup.py", "build_ext", "--inplace"], start + _BUILD_SHARE * seconds)
+
+    deadline = start + _TEST_SHARE * seconds
+    check = ThreadPoolExecutor().submit(run, "Backends", ["-m", "fastalign", "check"], deadline)
+    tests = run("Tests", _test_arguments(device), deadline)
+    yield check.result()
+    yield tests
+
+    # The peers come last, so that one that compiles slowly cannot cost fastalign's own figures.
+    for title, peers in (("Benchmark", ("fastalign-cuda",)), ("Peers", _PEERS[device])):
+        arguments = ["-m", "benchmarks", *_CASES[device], "--device", device, "--quick"]
+        arguments += ["--rounds", "3", "--peers", *peers, "--output", str(folder / f"{title}.json")]
+        yield run(title, arguments, start + seconds)
+
+
+def speed_table(runs: Sequence[tables.Results]) -> str:
+    """Every contender's time and, for fastalign, its rate beside the card's own."""
+    header = ["Case", "Contender", "Time", "Extra memory", "Rate", "The card's own", "Share"]
+    rows: dict[tuple[str, str], list[str]] = {}
+    shapes = {}
+    for entry in (entry for results in runs for entry in results["cases"].values()):
+        case = Case(**entry["case"])
+        shapes[case.name] = f"- `{case.name}`: {case.describe()}"
+        operations, moved = limits.work_of(case)
+        work, own = (moved, "bytes") if operations == 0 else (operations, "flops")
+        unit, size, how = ("GB/s", 1e9, "copy") if own == "bytes" else ("TFLOP/s", 1e12, "matmul")
+        for name, result in entry["contenders"].items():
+            cells = [result.get("error", "").replace("|", "/"), "", "", "", ""]
+            if "seconds" in result:
+                cells[:2] = tables.duration(result["seconds"]), f"{result['extra_mib']:,.0f} MiB"
+            # A peer's schedule does other work than `work_of` counts.
+            if "seconds" in result and name.startswith("fastalign"):
+                rate, card = work / result["seconds"], entry["rates"][own]
+                cells[2:] = (
+                    f"{rate / size:,.0f} {unit}",
+                    f"{card / size:,.0f} {unit} ({how})",
+                    f"{rate / card:.0%}",
+                )
+            rows.setdefault((case.name, name), [f"`{case.name}`", CONTENDERS[name].label, *cells])
+    table = markdown_table([header, *sorted(rows.values(), key=lambda row: row[0])])
+    notes = [*shapes.values(), *([f"- {_PUBLISHED}"] if "logprobs" in shapes else [])]
+    return "\n".join(["Forward and backward together.", "", table, "", *notes])
+
+
+def report(steps: Sequence[Step], runs: Sequence[tables.Results]) -> str:
+    """The verdicts, the speeds, and then what each step printed."""
+    verdicts = [[step.title, step.verdict, f"{step.seconds:.0f} s"] for step in steps]
+    parts = ["# fastalign's GPU check", markdown_table([["Step", "Result", "Time"], *verdicts])]
+    if runs:
+        parts += ["## Speed", tables.machine(runs[0]), speed_table(runs)]
+    for step in steps:
+        lines = step.output.splitlines()
+        if len(lines) > _LOG_LINES:
+            half = _LOG_LINES // 2
+            lines[half:-half] = [f"[{len(lines) - _LOG_LINES} lines are left out]"]
+        parts += [f"## {step.title}", "\n".join(["````", f"$ {step.command}", *lines, "````"])]
+    return "\n\n".join(parts) + "\n"
+
+
+def _new_report() -> Path:
+    names = (f"gpu-report{f'-{n}' if n > 1 else ''}.md" for n in itertools.count(1))
+    return next(Path(name) for name in names if not Path(name).exists())
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Runs the command line, and returns its exit status."""
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
+    parser.add_argument(
+        "--device", choices=("cuda", "cpu"), default="cuda", help="cpu rehearses at tiny sizes"
+    )
+    parser.add_argument("--minutes", type=float, default=_MINUTES, help="the time for all steps")
+    parser.add_argument("--output", type=Path, help="a new file (default: gpu-report.md)")
+    options = parser.parse_args(arguments)
+    if options.device == "cuda" and not torch.cuda.is_available():
+        parser.error(f"torch {torch.__version__} sees no GPU; --device cpu rehearses without one")
+    if not 0 < options.minutes < float("inf"):
+        parser.error(f"--minutes must be positive, got {options.minutes}")
+    output = options.output or _new_report()
+    if output.exists():
+        parser.error(f"{output} exists; remove it or name another file")
+    output.parent.mkdir(parents=True, exist_ok=True)
+
+    steps: list[Step] = []
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            for step in _steps(options.device, 60 * options.minutes, Path(folder)):
+                steps.append(step)
+                print(f"{step.title}: {step.verdict} ({step.seconds:.0f} s)", flush=True)
+                runs = [json.loads(path.read_text()) for path in sorted(Path(folder).iterdir())]
+                output.write_text(report(steps, runs), encoding="utf-8")
+        finally:  # Ctrl-C does not reach their process groups
+            for process in list(_running):
+                _stop(process)
+    print(f"The report is {output}.")
+    return int(any(step.verdict != "ok" and step.title != "Peers" for step in steps))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

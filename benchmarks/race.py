@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import multiprocessing
 import os
@@ -24,6 +25,7 @@ AGREEMENT = {"bfloat16": 0.03, "float16": 0.01, "float32": 1e-3}
 _SAMPLE_SECONDS = 0.1
 #: A contender that is this many times slower than fastalign, and slow at all, is timed just once.
 _HOPELESS, _SLOW_SECONDS = 3, 2.0
+_EXIT_SECONDS = 10
 
 
 class _Runner:
@@ -145,9 +147,12 @@ def race(
                 else:
                     results[name]["samples"].append(reply)
     finally:
+        for pipe in pipes.values():
+            with contextlib.suppress(OSError):
+                pipe.send(False)
         for process in processes:
-            process.terminate()
-            process.join()
+            process.join(_EXIT_SECONDS)
+            process.kill()
     for result in results.values():
         if "samples" in result:
             result["seconds"] = statistics.median(result["samples"])

@@ -54,7 +54,7 @@ def from_hidden(logits: Parts, tokens: Tokens, extras: bool) -> Stats:
 
 def _chosen_first(chosen: Tensor) -> Tensor:
     """The positions where `chosen` holds, in order, then the rest. `nonzero` would sync."""
-    return chosen.to(torch.uint8).argsort(descending=True, stable=True)
+    return chosen.view(torch.uint8).argsort(descending=True, stable=True)
 
 
 def _live_rows(targets: Tensor) -> tuple[Tensor, Tensor]:
@@ -76,12 +76,17 @@ def _gather(
     softcap: float,
     dtype: torch.dtype,
 ) -> Rows:
-    states = hidden.reshape(-1, hidden.shape[-1]).index_select(0, positions - shift).to(dtype)
+    states = hidden.reshape(-1, hidden.shape[-1]).index_select(0, _minus(positions, shift))
     if inverse_temperature is None:
-        inverse_temperature = states.new_ones(len(states), dtype=accumulator_dtype(dtype))
+        inverse_temperature = torch.ones_like(positions, dtype=accumulator_dtype(dtype))
     else:
-        inverse_temperature = inverse_temperature[positions]
-    return Rows(states.contiguous(), targets[positions], inverse_temperature, scale, softcap)
+        inverse_temperature = inverse_temperature.index_select(0, positions)
+    targets = targets.index_select(0, positions)
+    return Rows(states.to(dtype).contiguous(), targets, inverse_temperature, scale, softcap)
+
+
+def _minus(values: Tensor, offset: int) -> Tensor:
+    return values - offset if offset else values
 
 
 def _check_again(hidden: Tensor, head: Head) -> None:
@@ -130,7 +135,7 @@ def _head_forward(
     for result in stats:
         result.zero_()
     if count > 0:
-        positions, local = order[:count], targets - head.shard.start
+        positions, local = order[:count], _minus(targets, head.shard.start)
         rows = _gather(hidden, local, inverse_temperature, positions, shift, scale, softcap, dtype)
         with _no_autocast(hidden.device):
             found, shortcut = slabs.forward(kernels, head, rows, Needs(*needs), cache_bytes, extras)
@@ -186,11 +191,11 @@ def _head_backward(
         rows_grad = shortcut.direction[slot[positions]].mul_(grad_logprobs[positions, None])
     elif count > 0:
         _check_again(hidden, head)
-        local = targets - head.shard.start
+        local = _minus(targets, head.shard.start)
         rows = _gather(hidden, local, inverse_temperature, positions, shift, scale, softcap, dtype)
         coefficients = slabs.raw_coefficients(
             rows,
-            Stats(*(result[..., positions] for result in results)),
+            Stats(*(result.index_select(-1, positions) for result in results)),
             grad_logprobs[positions],
             None if grad_entropy is None else grad_entropy[positions],
         )
@@ -210,7 +215,7 @@ def _head_backward(
             head.shard.add_up(rows_grad := rows_grad.contiguous())
         hidden_grad = hidden.new_zeros(hidden.shape)
         flat = hidden_grad.view(-1, hidden.shape[-1])
-        flat.index_copy_(0, positions - shift, rows_grad.to(hidden.dtype))
+        flat.index_copy_(0, _minus(positions, shift), rows_grad.to(hidden.dtype))
     return (
         _as_gradient(hidden_grad, hidden, needs[0]),
         _as_gradient(weight_grad, weight, needs[1]),

@@ -1,7 +1,7 @@
 """Registers Python functions as `torch.library` operators.
 
-`torch.library.custom_op` would do, but it imports the compiler on its first call and adds a
-fixed cost to every later one.
+`torch.library.custom_op` would do, but it imports the compiler on its first call, and its handling
+of default and list arguments costs more than a small batch's kernels do.
 """
 
 from __future__ import annotations
@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, cast
 
 import torch
+from torch.autograd import forward_ad
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -32,7 +33,10 @@ def operator(
     setup_context: Callable[..., None] | None = None,
     mutates: tuple[str, ...] = (),
 ) -> Function:
-    """Defines `fastalign::<name of function>` for every device, and returns the operator."""
+    """Defines `fastalign::<name of function>` for every device, and returns the operator.
+
+    Call it with every argument, by position. A tensor inside a list gets no gradient.
+    """
     name = function.__name__.lstrip("_")
     schema = torch.library.infer_schema(function, mutates_args=mutates)
     _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
@@ -40,5 +44,34 @@ def operator(
     op = getattr(torch.ops.fastalign, name).default
     torch.library.register_fake(op, fake, lib=_LIBRARY)
     if backward is not None:
-        torch.library.register_autograd(op, backward, setup_context=setup_context, lib=_LIBRARY)
+        _LIBRARY.impl(name, _autograd_kernel(op, name, backward, setup_context), "Autograd")
     return cast(Function, op)
+
+
+def _autograd_kernel(
+    op: Callable[..., Any],
+    name: str,
+    backward: Callable[..., Any],
+    setup_context: Callable[..., None] | None,
+) -> Callable[..., Any]:
+    def below_autograd(*inputs: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*inputs)
+
+    def forward(ctx: Any, *inputs: Any) -> Any:
+        output = below_autograd(*inputs)
+        if setup_context is not None:
+            setup_context(ctx, inputs, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(f"fastalign_{name}_", (torch.autograd.Function,), methods)
+
+    def kernel(*inputs: Any) -> Any:
+        tracked = torch.is_grad_enabled() and torch._C._any_requires_grad(*inputs)
+        # Forward-mode tangents must meet the Function, which refuses them, and not be dropped.
+        if tracked or forward_ad._current_level >= 0:
+            return function.apply(*inputs)
+        return below_autograd(*inputs)
+
+    return kernel

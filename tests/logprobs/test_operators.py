@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
@@ -17,6 +18,13 @@ def test_gradcheck(form, output):
     inputs = (*peaked((2, 3), 3, 5), torch.randn(5))
     case = build(Target("torch", "torch"), form, *inputs, dtype=torch.float64, **options)
     assert torch.autograd.gradcheck(lambda *_: getattr(case.stats(), output), case.leaves)
+
+
+def test_forward_mode_is_refused():
+    with forward_ad.dual_level():
+        logits = forward_ad.make_dual(torch.zeros(2, 3), torch.ones(2, 3))
+        with pytest.raises(NotImplementedError, match="jvp"):
+            fa.token_logprobs(logits, torch.zeros(2, dtype=torch.long))
 
 
 class Recorder(TorchDispatchMode):

@@ -15,6 +15,12 @@ SlabKernels::~SlabKernels() = default;
 
 namespace {
 
+#if defined(__aarch64__)
+using Half = __fp16;
+#else
+using Half = _Float16;
+#endif
+
 constexpr int64_t kTokens = 71, kHidden = 37, kColumns = 203;
 
 // Dense values of any of the three types.
@@ -25,7 +31,7 @@ struct Array {
 
   void set(int64_t i, float value) {  // exact for the values used here
     if (matrix.dtype == Dtype::kFloat32) return void(memcpy(&bits[i], &value, 4));
-    const _Float16 half = static_cast<_Float16>(value);
+    const Half half = static_cast<Half>(value);
     const bool brain = matrix.dtype == Dtype::kBFloat16;
     const void* from = brain ? reinterpret_cast<char*>(&value) + 2 : (const void*)&half;
     memcpy(static_cast<char*>(matrix.data) + 2 * i, from, 2);
@@ -33,7 +39,7 @@ struct Array {
 
   double operator[](int64_t i) const {
     float value = 0;
-    _Float16 half;
+    Half half;
     const char* at = static_cast<char*>(matrix.data) + 2 * i;
     if (matrix.dtype == Dtype::kFloat16) return memcpy(&half, at, 2), half;
     if (matrix.dtype == Dtype::kFloat32) memcpy(&value, &bits[i], 4);

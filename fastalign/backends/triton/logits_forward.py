@@ -8,7 +8,7 @@ way. Yet a log-prob's bits must not depend on where its row lies. So:
 - The body is cut into spans of `LANES − EDGE` columns, each read through an aligned window of
   `LANES`. Column `r` of every span arrives in lane `r + skew`, where `skew` is the row's
   misalignment. The `EDGE` lanes outside the span are dropped at the end.
-- Each lane keeps an online softmax of its own, so the loop has no barrier, and a lane's result
+- Each lane keeps an online softmax of its own, so the loop needs no reduction, and a lane's result
   depends on `r` alone.
 - The lanes are added exactly, so their order does not matter.
 """
@@ -40,21 +40,20 @@ SPAN = tl.constexpr(LANES.value - EDGE.value)
 
 @triton.jit
 def _add_spans(x: tl.tensor) -> tl.tensor:
-    """`[2, 2, LANES]` to `[LANES]`. A sum of two has one order, whatever layout it is given."""
-    return tl.sum(tl.sum(x, 0), 0)
+    """`[2, 2, LANES]` to `[1, 1, LANES]`. A sum of two has one order, whatever its layout."""
+    return tl.sum(tl.sum(x, 0, keep_dims=True), 1, keep_dims=True)
 
 
 @triton.jit
-def _add_lanes(x: tl.tensor, used: tl.tensor) -> tl.tensor:
+def _add_exactly(lanes: tl.tensor, used: tl.tensor, edges: tl.tensor) -> tl.tensor:
     """Multiples of 2^-32 add exactly in float64, up to a total of 2^21: any real vocabulary."""
-    units = tl.floor(tl.where(used, x, 0.0) * 2.0**32 + 0.5)
-    return tl.sum(units.to(tl.float64), 0).to(tl.float32) * 2.0**-32
+    units = tl.sum(tl.floor(tl.where(used, lanes, 0.0) * 2.0**32 + 0.5).to(tl.float64))
+    units += tl.sum(tl.floor(edges * 2.0**32 + 0.5).to(tl.float64))
+    return units.to(tl.float32) * 2.0**-32
 
 
 @triton.jit
-def _load_z(
-    address: tl.tensor, mask: tl.tensor, inverse_temperature: tl.tensor
-) -> tl.tensor:
+def _load_z(address: tl.tensor, mask: tl.tensor, inverse_temperature: tl.tensor) -> tl.tensor:
     z = tl.load(address, mask, other=0.0).to(tl.float32)
     if inverse_temperature is not None:
         z *= inverse_temperature
@@ -81,54 +80,51 @@ def _row_moments(
         skew = 0
         window = row + EDGE * stride
     target_z = _load_z(row + target * stride, target >= 0, inverse_temperature)
-
-    # The first lanes of the span start from one column of the edges each.
-    lanes = tl.arange(0, LANES)
-    residues = lanes - skew
-    columns = tl.where(residues < EDGE, residues, vocabulary - 2 * EDGE + residues)
-    mask = (columns >= tl.where(residues < EDGE, 0, EDGE)) & (columns < vocabulary)
-    total = _load_z(row + columns * stride, mask, inverse_temperature)
-    edge = tl.where(mask & (columns != target), total, NEVER)
-    maxima = tl.maximum(edge, LOWEST)
-    sums = exp(edge - maxima)
-    squares = sums
-    weighted = tl.zeros_like(sums)
+    index = tl.arange(0, 2 * EDGE)
+    columns = tl.where(index < EDGE, index, vocabulary - 2 * EDGE + index)
+    present = tl.where(index < EDGE, columns < vocabulary, columns >= EDGE)
+    edges = _load_z(row + columns * stride, present, inverse_temperature)
 
     # Four spans a step: four loads in flight for each thread, and one rescale for the four.
-    pair, across = tl.arange(0, 2), lanes[None, None, :]
+    pair, lanes = tl.arange(0, 2), tl.arange(0, LANES)[None, None, :]
     spans = (pair[:, None, None] * 2 + pair[None, :, None]) * SPAN
     body, skipped = vocabulary - 2 * EDGE, target - EDGE
     readable = (body + skew + EDGE - 1) // EDGE * EDGE
+    maxima = tl.full((1, 1, LANES), LOWEST, tl.float32)
+    sums = tl.zeros_like(maxima)
+    weighted, squares, totals = sums, sums, sums
     for start in tl.range(0, body, 4 * SPAN, num_stages=3):
-        address = window + start * stride + spans * stride + across * stride
-        z = _load_z(address, across < readable - start - spans, inverse_temperature)
+        address = window + start * stride + spans * stride + lanes * stride
+        z = _load_z(address, lanes < readable - start - spans, inverse_temperature)
         if (start + 4 * SPAN > body) | ((start <= skipped) & (skipped < start + 4 * SPAN)):
-            inside = across < body + skew - start - spans
+            inside = lanes < body + skew - start - spans
             if EXTRAS:
-                total += _add_spans(tl.where(inside, z, 0.0))
-            z = tl.where(inside & (across != skipped + skew - start - spans), z, NEVER)
+                totals += _add_spans(tl.where(inside, z, 0.0))
+            z = tl.where(inside & (lanes != skipped + skew - start - spans), z, NEVER)
         elif EXTRAS:
-            total += _add_spans(z)
-        raised = tl.maximum(maxima, tl.max(tl.max(z, 0), 0))
+            totals += _add_spans(z)
+        raised = tl.maximum(maxima, tl.max(tl.max(z, 0, keep_dims=True), 1, keep_dims=True))
         sums, rebased, rebased_squares = rebase(maxima, sums, weighted, squares, raised)
         maxima = raised
-        below = z - maxima[None, None, :]
-        exps = exp(below)
+        exps = exp(z - maxima)
         sums += _add_spans(exps)
         if EXTRAS:
-            weighted = rebased + _add_spans(exps * tl.maximum(below, FLOOR))
+            weighted = rebased + _add_spans(exps * tl.maximum(z - maxima, FLOOR))
             squares = rebased_squares + _add_spans(exps * exps)
 
-    used = (residues >= 0) & (residues < SPAN)
-    maximum = tl.max(tl.where(used, maxima, LOWEST), 0)
+    used = (lanes >= skew) & (lanes < skew + SPAN)
+    others = tl.where(present & (columns != target), edges, NEVER)
+    maximum = tl.maximum(tl.max(tl.where(used, maxima, LOWEST)), tl.max(others))
     sums, weighted, squares = rebase(maxima, sums, weighted, squares, maximum)
+    edge_exps = exp(others - maximum)
+    total = tl.sum(tl.where(used, totals, 0.0).to(tl.float64)) + tl.sum(edges.to(tl.float64))
     return (
         tl.where(target >= 0, target_z, float("nan")),
         maximum,
-        _add_lanes(sums, used),
-        _add_lanes(weighted, used),
-        _add_lanes(squares, used),
-        tl.sum(tl.where(used, total, 0.0).to(tl.float64), 0).to(tl.float32),
+        _add_exactly(sums, used, edge_exps),
+        _add_exactly(weighted, used, edge_exps * tl.maximum(others - maximum, FLOOR)),
+        _add_exactly(squares, used, edge_exps * edge_exps),
+        total.to(tl.float32),
     )
 
 

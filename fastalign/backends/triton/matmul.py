@@ -10,6 +10,9 @@ import triton
 import triton.language as tl
 
 from fastalign.backends.triton.elementary import tanh
+from fastalign.backends.triton.tiles import CACHE_TILE
+
+PIECE = tl.constexpr(CACHE_TILE)
 
 # Programs that run together share this many blocks of tokens, so that both operands stay in L2.
 _BAND = tl.constexpr(8)
@@ -35,13 +38,9 @@ def _round_to_tf32(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def tile_logits(
+def multiply(
     hidden: tl.tensor,
     weight: tl.tensor,
-    bias: tl.tensor,
-    inverse_temperatures: tl.tensor,
-    scale: tl.tensor,
-    softcap: tl.tensor,
     first_token: tl.tensor,
     first_column: tl.tensor,
     count: tl.tensor,
@@ -53,21 +52,22 @@ def tile_logits(
     DESCRIPTORS: tl.constexpr,
     TF32: tl.constexpr,
 ) -> tl.tuple:
-    """`z[TOKENS, COLUMNS]`, and `[TOKENS, 1]` factors that turn it back into the softcap's tanh.
+    """The tile of `hidden · w`, in one or two pieces `[TOKENS, PIECE]`.
 
-    Tokens from `count` on and columns from `width` on hold arbitrary values.
+    An epilogue that takes one piece at a time needs half the spare registers. Tokens from `count`
+    on and columns from `width` on hold arbitrary values.
     """
-    # Repeating the last row, instead of masking those beyond it, keeps predicates out of the loop.
-    tokens = tl.minimum(first_token + tl.arange(0, TOKENS), count - 1)
-    columns = tl.minimum(first_column + tl.arange(0, COLUMNS), width - 1)
     if not DESCRIPTORS:
+        # Repeating the last row, instead of masking those beyond, keeps predicates out of the loop.
+        tokens = tl.minimum(tl.arange(0, TOKENS), count - 1 - first_token)
+        columns = tl.minimum(tl.arange(0, COLUMNS), width - 1 - first_column)
         inner = tl.arange(0, DEPTH)[None, :]
         hidden += first_token.to(tl.int64) * SIZE
         weight += first_column.to(tl.int64) * SIZE
-        hidden_offsets = (tokens - first_token)[:, None] * SIZE + inner
-        weight_offsets = (columns - first_column)[:, None] * SIZE + inner
+        hidden_offsets = tokens[:, None] * SIZE + inner
+        weight_offsets = columns[:, None] * SIZE + inner
 
-    z = tl.zeros((TOKENS, COLUMNS), tl.float32)
+    x = tl.zeros((TOKENS, COLUMNS), tl.float32)
     for start in range(0, SIZE, DEPTH):
         if DESCRIPTORS:
             left, right = hidden.load([first_token, start]), weight.load([first_column, start])
@@ -78,23 +78,43 @@ def tile_logits(
             left = tl.load(hidden + start + hidden_offsets, inner < SIZE - start, other=0.0)
             right = tl.load(weight + start + weight_offsets, inner < SIZE - start, other=0.0)
         if TF32:
-            z = tl.dot(_round_to_tf32(left), _round_to_tf32(right).T, z, input_precision="tf32")
+            x = tl.dot(_round_to_tf32(left), _round_to_tf32(right).T, x, input_precision="tf32")
         else:
-            z = tl.dot(left, right.T, z, input_precision="ieee")
-
-    if bias is not None:
-        z += tl.load(bias + columns)[None, :]
-    factor = tl.load(inverse_temperatures + tokens)[:, None]
-    if softcap is None:
-        factor *= scale
-    else:
-        z = tanh(z * (scale / softcap))
-        factor *= softcap
-    return z * factor, 1 / factor
+            x = tl.dot(left, right.T, x, input_precision="ieee")
+    return (x,) if COLUMNS == PIECE else x.reshape(TOKENS, 2, PIECE).permute(0, 2, 1).split()
 
 
 @triton.jit
-def softcap_slope(z: tl.tensor, to_tanh: tl.tensor) -> tl.tensor:
+def transform(
+    x: tl.tensor,
+    bias: tl.tensor,
+    first_column: tl.tensor,
+    width: tl.tensor,
+    scale: tl.tensor,
+    softcap: tl.tensor,
+    inverse_temperature: tl.tensor,
+    CAPPED: tl.constexpr,
+) -> tl.tensor:
+    """A piece's `z`. `inverse_temperature` is `[TOKENS, 1]`."""
+    if bias is not None:
+        columns = first_column + tl.arange(0, PIECE)
+        x += tl.load(bias + columns, columns < width, other=0.0)[None, :]
+    if CAPPED:
+        z = tanh(x * (scale / softcap)) * (softcap * inverse_temperature)
+    else:
+        z = x * (scale * inverse_temperature)
+    return z
+
+
+@triton.jit
+def target_column(targets: tl.tensor, first_column: tl.tensor, width: tl.tensor) -> tl.tensor:
+    """`targets`, which count from the slab's first column, as columns of a piece; else −1."""
+    column = targets - first_column
+    return tl.where((column >= 0) & (column < PIECE) & (targets < width), column, -1).to(tl.int32)
+
+
+@triton.jit
+def softcap_slope(z: tl.tensor, softcap: tl.tensor, inverse_temperature: tl.tensor) -> tl.tensor:
     """`1 − tanh²`, and 0 where `z` is −∞."""
-    value = z * to_tanh
+    value = z * (1 / (softcap * inverse_temperature))
     return tl.maximum(tl.fma(-value, value, 1.0), 0.0)

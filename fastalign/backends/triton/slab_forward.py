@@ -6,12 +6,45 @@ same machine code, whose order of summation gives a token the same bits in each.
 
 from __future__ import annotations
 
+import triton
 import triton.language as tl
 
 from fastalign.backends.triton.elementary import exp
 from fastalign.backends.triton.launching import kernel
-from fastalign.backends.triton.matmul import locate_tile, softcap_slope, tile_logits
+from fastalign.backends.triton.matmul import (
+    PIECE,
+    locate_tile,
+    multiply,
+    softcap_slope,
+    target_column,
+    transform,
+)
 from fastalign.backends.triton.softmax import FLOOR, LOWEST, NEVER, load_rows, rebase, store_rows
+
+
+@triton.jit
+def _measure(z: tl.tensor, target: tl.tensor, remaining: tl.tensor, extras: tl.tensor) -> tl.tuple:
+    """A piece's `Moment` rows, its others' `z − MAX`, and the exponential of that."""
+    total = tl.zeros(target.shape, tl.float32)
+    if extras != 0:
+        total = tl.sum(tl.where(tl.arange(0, PIECE)[None, :] < remaining, z, 0.0), 1)
+    columns = tl.arange(0, PIECE)[None, :]
+    is_target = columns == target[:, None]
+    target_z = tl.sum(tl.where(is_target, z, 0.0), 1)
+    z = tl.where(is_target | (columns >= remaining), NEVER, z)
+    maximum = tl.maximum(tl.max(z, 1), LOWEST)
+    below = z - maximum[:, None]
+
+    # Registers are scarcer than exponentials. So what needs both `below` and its exponential takes
+    # the exponential again, of the floored value: the compiler would keep an identical one.
+    weighted = tl.zeros_like(maximum)
+    squares = weighted
+    if extras != 0:
+        floored = tl.maximum(below, FLOOR)
+        exps = exp(floored)
+        weighted, squares = tl.sum(exps * floored, 1), tl.sum(exps * exps, 1)
+    exps = exp(below)
+    return target_z, (maximum, tl.sum(exps, 1), weighted, squares, total), below, exps
 
 
 @kernel(aligned=("hidden", "weight", "cache"))
@@ -35,7 +68,6 @@ def measure_tiles(
     cache_maxima: tl.tensor,
     parked: tl.int32,
     CAPPED: tl.constexpr,
-    CACHE_TILE: tl.constexpr,
     SIZE: tl.constexpr,
     TOKENS: tl.constexpr,
     COLUMNS: tl.constexpr,
@@ -43,21 +75,17 @@ def measure_tiles(
     DESCRIPTORS: tl.constexpr,
     TF32: tl.constexpr,
 ) -> None:
-    """Writes `parts[5, tiles, count]`, the `Moment` rows from `MAX` on, and the target's logit.
+    """Writes `parts[5, pieces, count]`, the `Moment` rows from `MAX` on, and the target's logit.
 
     The cache's stride is a multiple of 8, and its rows are written up to the next such multiple.
     """
     token_block, column_block = locate_tile(count, width, TOKENS, COLUMNS)
-    first_token, first_column = token_block * TOKENS, column_block * COLUMNS
-    z, to_tanh = tile_logits(
+    first_token = token_block * TOKENS
+    pieces = multiply(
         hidden,
         weight,
-        bias,
-        inverse_temperatures,
-        scale,
-        softcap if CAPPED else None,
         first_token,
-        first_column,
+        column_block * COLUMNS,
         count,
         width,
         SIZE,
@@ -67,44 +95,29 @@ def measure_tiles(
         DESCRIPTORS,
         TF32,
     )
-    tokens, columns = first_token + tl.arange(0, TOKENS), tl.arange(0, COLUMNS)
-    mask, remaining = tokens < count, width - first_column
-    target = tl.load(targets + tokens, mask, other=-1) - start - first_column
-    is_here = (target >= 0) & (target < tl.minimum(remaining, COLUMNS))
-    if remaining < COLUMNS:
-        total = tl.sum(tl.where(columns[None, :] < remaining, z, 0.0), 1)
-        z = tl.where(columns[None, :] < remaining, z, NEVER)
-    else:
-        total = tl.sum(z, 1)
-    is_target = columns[None, :] == tl.where(is_here, target, -1).to(tl.int32)[:, None]
-    target_z, z = tl.sum(tl.where(is_target, z, 0.0), 1), tl.where(is_target, NEVER, z)
-    maximum = tl.maximum(tl.max(z, 1), LOWEST)
-    below = z - maximum[:, None]
-
-    # The registers hold one tile, not two. So what needs both `below` and its exponential takes
-    # the exponential again, from the floored value: the compiler would keep an identical one.
-    weighted = tl.zeros_like(maximum)
-    squares = weighted
-    if extras != 0:
-        floored = tl.maximum(below, FLOOR)
-        weighted = tl.sum(exp(floored) * floored, 1)
-        squares = tl.sum(exp(2 * below), 1)
-    exps = exp(below)
-    rows = (maximum, tl.sum(exps, 1), weighted, squares, total)
-    store_rows(parts + column_block.to(tl.int64) * count + tokens, part_stride, mask, rows)
-    tl.store(moments + tokens, target_z, is_here)
-
-    if first_token < parked:
-        for piece in tl.static_range(COLUMNS // CACHE_TILE):
-            tile = (first_column // CACHE_TILE + piece).to(tl.int64)
-            exists = (tokens < parked) & (piece * CACHE_TILE < remaining)
-            tl.store(cache_maxima + tile * parked + tokens, maximum, exists)
-        if CAPPED:
-            slope = softcap_slope(below + maximum[:, None], to_tanh)
-            exps = exp(tl.maximum(below, FLOOR)) * slope
-        starts = (first_column + columns).to(tl.int64) * (cache_stride // 8 * 8)
-        writable = (tokens < (parked + 7) // 8 * 8)[:, None] & (columns < remaining)[None, :]
-        tl.store(cache + starts[None, :] + tokens[:, None], exps, writable)
+    tokens = first_token + tl.arange(0, TOKENS)
+    mask = tokens < count
+    target = tl.load(targets + tokens, mask, other=-1) - start
+    inverse_temperature = tl.load(inverse_temperatures + tokens, mask, other=1.0)[:, None]
+    for piece in tl.static_range(len(pieces)):
+        first = column_block * COLUMNS + piece * PIECE
+        tile, exists = (first // PIECE).to(tl.int64), first < width
+        z = transform(
+            pieces[piece], bias, first, width, scale, softcap, inverse_temperature, CAPPED
+        )
+        column = target_column(target, first, width)
+        target_z, rows, below, exps = _measure(z, column, width - first, extras)
+        tl.store(moments + tokens, target_z, column >= 0)
+        store_rows(parts + tile * count + tokens, part_stride, mask & exists, rows)
+        if first_token < parked:
+            tl.store(cache_maxima + tile * parked + tokens, rows[0], (tokens < parked) & exists)
+            if CAPPED:
+                slope = softcap_slope(below + rows[0][:, None], softcap, inverse_temperature)
+                exps = exp(tl.maximum(below, FLOOR)) * slope
+            columns = first + tl.arange(0, PIECE)[None, :]
+            offsets = columns.to(tl.int64) * (cache_stride // 8 * 8) + tokens[:, None]
+            vectors = (tokens < (parked + 7) // 8 * 8)[:, None] & (columns < width)
+            tl.store(cache + offsets, exps, vectors)
 
 
 @kernel()
@@ -113,12 +126,12 @@ def fold_tiles(
     parts: tl.tensor,
     part_stride: tl.int64,
     count: tl.int32,
-    tiles: tl.int32,
+    pieces: tl.int32,
     extras: tl.int32,
     TOKENS: tl.constexpr,
     GROUP: tl.constexpr,
 ) -> None:
-    """Folds `parts` into `moments`, `GROUP` tiles at a time.
+    """Folds `parts` into `moments`, `GROUP` pieces at a time.
 
     Slabs are whole groups, so the sums do not depend on their width, which follows the batch.
     """
@@ -126,10 +139,10 @@ def fold_tiles(
     mask = tokens < count
     moments += tokens + tl.cast(count, tl.int64)
     maximum, sums, weighted, squares, total = load_rows(moments, count, mask, 5)
-    for first in range(0, tiles, GROUP):
+    for first in range(0, pieces, GROUP):
         group = first + tl.arange(0, GROUP)[:, None]
         address = parts + group.to(tl.int64) * count + tokens[None, :]
-        present = (group < tiles) & mask[None, :]
+        present = (group < pieces) & mask[None, :]
         maxima = tl.load(address, present, other=LOWEST)
         new_sums = tl.load(address + part_stride, present, other=0.0)
         new_weighted, new_squares, new_total = load_rows(

@@ -5,22 +5,19 @@ Both kernels write whole vectors of 8 tokens, with 0 for the tokens from `count`
 
 from __future__ import annotations
 
-import triton
 import triton.language as tl
 
 from fastalign.backends.triton.elementary import exp
 from fastalign.backends.triton.launching import kernel
-from fastalign.backends.triton.matmul import locate_tile, softcap_slope, tile_logits
+from fastalign.backends.triton.matmul import (
+    PIECE,
+    locate_tile,
+    multiply,
+    softcap_slope,
+    target_column,
+    transform,
+)
 from fastalign.backends.triton.softmax import FLOOR, load_rows
-
-
-@triton.jit
-def _target_column(
-    targets: tl.tensor, mask: tl.tensor, first: tl.tensor, COLUMNS: tl.constexpr
-) -> tl.tensor:
-    """The targets, counted from column `first` of the vocabulary; −1 for those in other tiles."""
-    target = tl.load(targets, mask, other=-1) - first
-    return tl.where((target >= 0) & (target < COLUMNS), target, -1).to(tl.int32)
 
 
 @kernel(aligned=("cache", "out"))
@@ -40,14 +37,10 @@ def rescale_cache(
     padded: tl.int32,
     cached: tl.int32,
     TOKENS: tl.constexpr,
-    COLUMNS: tl.constexpr,
 ) -> None:
-    """Writes the first `cached` tokens. `COLUMNS` is the cache's own tile.
-
-    Without slots, the cache's stride is a multiple of 8.
-    """
+    """Writes the first `cached` tokens. Without slots, the cache's stride is a multiple of 8."""
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    first_column, columns = tl.program_id(1) * COLUMNS, tl.arange(0, COLUMNS)[:, None]
+    first_column, columns = tl.program_id(1) * PIECE, tl.arange(0, PIECE)[:, None]
     rows, inside = (first_column + columns).to(tl.int64), columns < width - first_column
     mask, vectors = tokens < cached, (tokens < (cached + 7) // 8 * 8)[None, :] & inside
     if has_slots != 0:
@@ -62,7 +55,7 @@ def rescale_cache(
     maximum, log_sum, base, _, at_target = load_rows(coefficients + tokens, count, mask, 5)
     factor = exp((tile_max - maximum) - log_sum) * base
     gradient = tl.where(mask[None, :], exps.to(tl.float32) * factor[None, :], 0.0)
-    target = _target_column(targets + tokens, mask, start + first_column, COLUMNS)
+    target = target_column(tl.load(targets + tokens, mask, other=-1) - start, first_column, width)
     gradient = tl.where(columns == target[None, :], at_target[None, :], gradient)
     tl.store(out + rows * (padded // 8 * 8) + tokens[None, :], gradient, vectors)
 
@@ -93,16 +86,12 @@ def recompute_tiles(
 ) -> None:
     """Writes the tokens from `cached` on, which is a multiple of 8."""
     token_block, column_block = locate_tile(count - cached, width, TOKENS, COLUMNS)
-    first_token, first_column = cached // 8 * 8 + token_block * TOKENS, column_block * COLUMNS
-    z, to_tanh = tile_logits(
+    first_token = cached // 8 * 8 + token_block * TOKENS
+    pieces = multiply(
         hidden,
         weight,
-        bias,
-        inverse_temperatures,
-        scale,
-        softcap if CAPPED else None,
         first_token,
-        first_column,
+        column_block * COLUMNS,
         count,
         width,
         SIZE,
@@ -112,15 +101,25 @@ def recompute_tiles(
         DESCRIPTORS,
         TF32,
     )
-    tokens, columns = first_token + tl.arange(0, TOKENS), tl.arange(0, COLUMNS)[None, :]
+    tokens = first_token + tl.arange(0, TOKENS)
     mask = tokens < count
+    target = tl.load(targets + tokens, mask, other=-1) - start
+    inverse_temperature = tl.load(inverse_temperatures + tokens, mask, other=1.0)[:, None]
     maximum, log_sum, base, per_log, at_target = load_rows(coefficients + tokens, count, mask, 5)
-    logprobs = (z - maximum[:, None]) - log_sum[:, None]
-    gradient = exp(logprobs) * tl.fma(tl.maximum(logprobs, FLOOR), per_log[:, None], base[:, None])
-    if CAPPED:
-        gradient *= softcap_slope(z, to_tanh)
-    target = _target_column(targets + tokens, mask, start + first_column, COLUMNS)
-    gradient = tl.where(columns == target[:, None], at_target[:, None], gradient)
-    rows = (first_column + columns).to(tl.int64) * (padded // 8 * 8)
-    vectors = (tokens < (count + 7) // 8 * 8)[:, None] & (columns < width - first_column)
-    tl.store(out + rows + tokens[:, None], tl.where(mask[:, None], gradient, 0.0), vectors)
+    maximum, log_sum, base = maximum[:, None], log_sum[:, None], base[:, None]
+    per_log, at_target = per_log[:, None], at_target[:, None]
+    for piece in tl.static_range(len(pieces)):
+        first = column_block * COLUMNS + piece * PIECE
+        z = transform(
+            pieces[piece], bias, first, width, scale, softcap, inverse_temperature, CAPPED
+        )
+        logprobs = (z - maximum) - log_sum
+        gradient = exp(logprobs) * tl.fma(tl.maximum(logprobs, FLOOR), per_log, base)
+        if CAPPED:
+            gradient *= softcap_slope(z, softcap, inverse_temperature)
+        is_target = tl.arange(0, PIECE)[None, :] == target_column(target, first, width)[:, None]
+        gradient = tl.where(mask[:, None], tl.where(is_target, at_target, gradient), 0.0)
+        columns = first + tl.arange(0, PIECE)[None, :]
+        offsets = columns.to(tl.int64) * (padded // 8 * 8) + tokens[:, None]
+        vectors = (tokens < (count + 7) // 8 * 8)[:, None] & (columns < width)
+        tl.store(out + offsets, gradient, vectors)

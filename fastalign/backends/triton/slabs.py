@@ -62,6 +62,9 @@ class TritonSlabKernels(BlasSlabKernels):
         strides = [matrix.shape[1], 1]
         return TensorDescriptor(matrix, list(matrix.shape), strides, [rows, self._tile.depth])
 
+    def _grid(self, slab: Slab, tokens: int) -> tuple[int]:
+        return (blocks(tokens, self._tile.tokens) * blocks(len(slab.weight), self._tile.columns),)
+
     def _matmul_arguments(self, slab: Slab) -> tuple[Any, ...]:
         rows = self.rows
         return (
@@ -78,9 +81,9 @@ class TritonSlabKernels(BlasSlabKernels):
         )
 
     def forward(self, slab: Slab, moments: Tensor, cache: Cache | None, extras: bool) -> None:
-        tile, count = self._tile, self.count
-        tiles = blocks(len(slab.weight), tile.columns)
-        parts = moments.new_empty((len(Moment) - 1, tiles, count))
+        count = self.count
+        pieces = blocks(len(slab.weight), CACHE_TILE)
+        parts = moments.new_empty((len(Moment) - 1, pieces, count))
         if cache is None:
             # Stand-ins of the same types, so that the same machine code runs.
             values, maxima, parked = self._scratch, moments, 0
@@ -89,28 +92,27 @@ class TritonSlabKernels(BlasSlabKernels):
             if not _has_whole_vectors(values):
                 values = values.new_empty((len(values), parked + -parked % _VECTOR))
         with gpu.guard(moments.device):
-            measure_tiles[(blocks(count, tile.tokens) * tiles,)](
+            measure_tiles[self._grid(slab, count)](
                 *self._matmul_arguments(slab),
                 moments,
                 parts,
-                tiles * count,
+                pieces * count,
                 int(extras),
                 values,
                 values.stride(0),
                 maxima,
                 parked,
-                CACHE_TILE=CACHE_TILE,
                 **self._options,
             )
             fold_tiles[(blocks(count, _FOLD_TOKENS),)](
                 moments,
                 parts,
-                tiles * count,
+                pieces * count,
                 count,
-                tiles,
+                pieces,
                 int(extras),
                 TOKENS=_FOLD_TOKENS,
-                GROUP=WIDTH_STEP // tile.columns,
+                GROUP=WIDTH_STEP // CACHE_TILE,
                 **AS_WRITTEN,
             )
         if cache is not None and values is not cache.values:
@@ -128,9 +130,7 @@ class TritonSlabKernels(BlasSlabKernels):
                 self._rescale(slab, coefficients, cache, slots, cached, out)
             # An empty grid launches nothing, but compiles what a larger batch will need.
             if cached < self.count or slab.start == 0:
-                tile = self._tile
-                grid = blocks(self.count - cached, tile.tokens) * blocks(len(out), tile.columns)
-                recompute_tiles[(grid,)](
+                recompute_tiles[self._grid(slab, self.count - cached)](
                     *self._matmul_arguments(slab),
                     coefficients,
                     out,
@@ -166,7 +166,6 @@ class TritonSlabKernels(BlasSlabKernels):
             self.padded,
             cached,
             TOKENS=_RESCALE_TOKENS,
-            COLUMNS=CACHE_TILE,
             num_warps=8,
             **AS_WRITTEN,
         )

@@ -24,7 +24,9 @@ _TOKENS = 128
 
 
 @triton.jit
-def load_rows(first: tl.tensor, stride: tl.tensor, mask: tl.tensor, count: tl.constexpr) -> tl.tuple:
+def load_rows(
+    first: tl.tensor, stride: tl.tensor, mask: tl.tensor, count: tl.constexpr
+) -> tl.tuple:
     """The entries at `first` in `count` rows of an array, in the order of the rows' enum."""
     rows = ()
     for row in tl.static_range(count):

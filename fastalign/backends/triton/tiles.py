@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-#: How many columns share one of `Cache.maxima`. Every `Tile.columns` is a multiple of it.
+#: How many columns share one of `Cache.maxima`. `Tile.columns` is this, or twice this.
 CACHE_TILE = 128
 
 
@@ -70,12 +70,14 @@ _SM_86 = Tiling(
 )
 # 163 KiB
 _SM_80 = _SM_86._replace(deep=Tile(128, 256, 64, warps=8, stages=3))
-# 227 KiB, as on sm_100
+# 227 KiB
 _SM_90 = _SM_86._replace(
     deep=Tile(128, 256, 64, warps=8, stages=4, descriptors=True),
     shallow=Tile(128, 128, 64, warps=4, stages=3, descriptors=True),
     capped=Tile(128, 128, 64, warps=8, stages=4, descriptors=True),
 )
+# 227 KiB. A thread holds a whole row of its piece, so that four warps would spill.
+_SM_100 = _SM_90._replace(shallow=_SM_90.deep)
 # 64 KiB, and warps of 64 lanes
 _GFX_942 = Tiling(
     row_warps=4,
@@ -86,7 +88,13 @@ _GFX_942 = Tiling(
     ieee=Tile(64, 128, 16, warps=4, stages=2),
 )
 
-_TABLE = {"sm_80": _SM_80, "sm_90": _SM_90, "sm_100": _SM_90, "sm_103": _SM_90, "gfx942": _GFX_942}
+_TABLE = {
+    "sm_80": _SM_80,
+    "sm_90": _SM_90,
+    "sm_100": _SM_100,
+    "sm_103": _SM_100,
+    "gfx942": _GFX_942,
+}
 
 
 def tiling_for(architecture: str) -> Tiling:

@@ -42,7 +42,9 @@ def _capped_exp(x: tl.tensor) -> tl.tuple:
 
 
 @triton.jit
-def _kl(delta: tl.tensor, log_ratio: tl.tensor, estimator: tl.tensor, correct: tl.tensor) -> tl.tuple:
+def _kl(
+    delta: tl.tensor, log_ratio: tl.tensor, estimator: tl.tensor, correct: tl.tensor
+) -> tl.tuple:
     """The estimate, and its slope by the token's log-prob."""
     if estimator == _K3:
         capped = at_most(delta, _MAX_EXPONENT)

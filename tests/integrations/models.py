@@ -153,6 +153,17 @@ def assert_matches_forward(model, inputs):
     assert_same_gradients(gradients(model, uneven_sum(got)), gradients(model, uneven_sum(expected)))
 
 
+class Graphs(list):
+    """A backend for `torch.compile` that keeps its graphs and runs them as they are."""
+
+    def __call__(self, graph, inputs):
+        self.append(graph)
+        return graph
+
+    def hold_a_backbone(self):
+        return any("scaled_dot_product_attention" in graph.code for graph in self)
+
+
 class Operators(TorchDispatchMode):
     """Records each operator's name, arguments and result shapes, but not those inside it."""
 

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
-from fastalign.logprobs.checks import FLOAT_DTYPES
+from fastalign.checks import FLOAT_DTYPES
 
 
 def refusal(model: nn.Module, cause: str) -> NotImplementedError:
@@ -52,6 +52,7 @@ def without_replication(model: nn.Module) -> nn.Module:
     return model.module if isinstance(model, DistributedDataParallel) else model
 
 
+@torch.compiler.disable
 def find_projections(model: PreTrainedModel) -> list[nn.Linear]:
     """The linear layers that may project to the vocabulary. Each forward calls one of them."""
     head = model.get_output_embeddings()
@@ -111,6 +112,7 @@ def intercepted(modules: Sequence[nn.Module], replacement: Callable[..., Any]) -
         yield
 
 
+@torch.compiler.disable
 def _on_this_thread(
     module: nn.Module, original: Callable[..., Any], replacement: Callable[..., Any]
 ) -> Callable[..., Any]:

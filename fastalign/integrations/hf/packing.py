@@ -32,6 +32,7 @@ def sequence_starts(inputs: dict[str, Any], labels: Tensor) -> Tensor | None:
     return starts.to(labels.device).expand_as(labels)
 
 
+@torch.compiler.disable
 def check_separation(
     model: PreTrainedModel, call: Callable[..., Any], inputs: dict[str, Any], starts: Tensor
 ) -> None:

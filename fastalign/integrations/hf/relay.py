@@ -34,6 +34,7 @@ class Relay:
         attached = (values[name] for name in self._differentiable)
         return _Send.apply(self._gradients, like.dtype, like.device, *attached)
 
+    @torch.compiler.disable
     def receive(self, baton: Tensor) -> dict[str, Tensor]:
         """The values that were sent, with gradients that pass through `baton`."""
         if not self._differentiable:

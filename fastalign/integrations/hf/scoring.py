@@ -48,10 +48,12 @@ class Knowledge:
 _knowledge: WeakKeyDictionary[nn.Module, Knowledge] = WeakKeyDictionary()
 
 
+@torch.compiler.disable
 def knowledge_of(model: PreTrainedModel) -> Knowledge:
     return _knowledge.setdefault(model, Knowledge())
 
 
+@torch.compiler.disable
 def head_of(model: PreTrainedModel, call: Callable[..., Any], inputs: dict[str, Any]) -> Head:
     """The model's head, learnt from `call(**inputs)` on first use."""
     known = knowledge_of(model)
@@ -71,6 +73,8 @@ def repeatable(inputs: dict[str, Any]) -> dict[str, Any]:
     return {name: inputs[name] for name in ("input_ids", "inputs_embeds") if name in inputs}
 
 
+# Inside a compiled region, only the model's own forward is to be compiled.
+@torch.compiler.disable(recursive=False)
 def score(
     model: PreTrainedModel,
     head: Head,

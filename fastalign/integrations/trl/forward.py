@@ -136,6 +136,7 @@ class _Fused:
         names = ("logprobs", *settings.outputs)
         return {name: values[name][:, int(shift) :].clone() for name in names}, output
 
+    @torch.compiler.disable
     def _check_references(self, inputs: dict[str, Any], labels: Tensor) -> None:
         """Where TRL's head misreads the model, its references would bias every log-ratio."""
         with undisturbed(self.model):

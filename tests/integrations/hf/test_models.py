@@ -1,6 +1,7 @@
 """`hf.token_logprobs` and `hf.token_stats` against each model's own forward."""
 
 import copy
+import functools
 import pickle
 import threading
 
@@ -16,6 +17,7 @@ from tests.integrations.models import (
     FAMILIES,
     IMAGE_TOKEN,
     VOCAB,
+    Graphs,
     Operators,
     assert_matches_forward,
     assert_same_gradients,
@@ -224,13 +226,17 @@ def test_offloaded_model():
         assert_close(hf.token_logprobs(model, **batch()).double(), expected, atol=2e-5, rtol=0)
 
 
-def test_compiled_model_is_compiled_once():
-    model, graphs = tiny_model("cohere"), []
-    compiled = torch.compile(model, backend=lambda graph, _: graphs.append(graph) or graph)
-    hf.token_logprobs(compiled, **batch())
+@pytest.mark.parametrize("whole_step", [False, True])
+def test_the_backbone_is_compiled_once(whole_step):
+    model, graphs = tiny_model("cohere"), Graphs()
+    compiled = torch.compile(model, backend=graphs)
+    score = functools.partial(hf.token_logprobs, model if whole_step else compiled)
+    score = torch.compile(score, backend=graphs) if whole_step else score
+    score(**batch())
     count = len(graphs)
-    got, expected = hf.token_logprobs(compiled, **batch()), own_logprobs(model, **batch())
-    assert len(graphs) == count > 0
+    got, expected = score(**batch()), own_logprobs(model, **batch())
+    assert len(graphs) == count
+    assert graphs.hold_a_backbone()
     assert_same_gradients(gradients(model, uneven_sum(got)), gradients(model, uneven_sum(expected)))
     assert compiled(batch()["input_ids"], batch()["attention_mask"]).logits.shape == (4, 9, VOCAB)
     torch.compiler.reset()

@@ -8,9 +8,11 @@ from torch.testing import assert_close
 
 from fastalign.integrations.trl import ScoreBeta, patch, unpatch
 from tests.integrations.models import (
+    Graphs,
     Operators,
     assert_same_gradients,
     batch,
+    gradients,
     own_logprobs,
     tiny_model,
     with_lora,
@@ -93,6 +95,20 @@ def test_every_field_of_the_output(tmp_path):
     expected = [dict(trainer.model(**call)) for call in calls]
     patch(trainer)
     assert_close([dict(trainer.model(**call)) for call in calls], expected)
+
+
+def test_a_compiled_policy_stays_compiled(tmp_path):
+    trainer = make_trainer("DPO", tmp_path, precompute_ref_log_probs=True)
+    model, graphs, inputs = trainer.model, Graphs(), batch() | {"fused_lm_head": True}
+    expected = gradients(model, model(**inputs).loss)
+    compiled = torch.compile(patch(trainer).model, backend=graphs)
+    counts = []
+    for _ in range(3):
+        assert_same_gradients(gradients(model, compiled(**inputs).loss), expected)
+        counts.append(len(graphs))
+    assert counts[1] == counts[2]
+    assert graphs.hold_a_backbone()
+    torch.compiler.reset()
 
 
 def test_float32_head_under_autocast(tmp_path):

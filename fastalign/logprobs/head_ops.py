@@ -18,8 +18,8 @@ from torch import Tensor
 
 from fastalign.backends.interface import IGNORED, Rows, Stats, accumulator_dtype
 from fastalign.backends.registry import select
+from fastalign.checks import check_allocated, check_label_range
 from fastalign.logprobs import sharding, slabs
-from fastalign.logprobs.checks import check_allocated, check_label_range
 from fastalign.logprobs.lazy import Parts, check_head
 from fastalign.logprobs.library import operator, refuse_second_derivative
 from fastalign.logprobs.slabs import Head, Needs, Shortcut

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
+from fastalign.checks import check_number, check_tensor
 from fastalign.logprobs import sharding
-from fastalign.logprobs.checks import check_number, check_tensor
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fastalign.backends.interface import IGNORED, Logits, Stats, accumulator_dtype
 from fastalign.backends.registry import select
-from fastalign.logprobs.checks import check_allocated, check_label_range
+from fastalign.checks import check_allocated, check_label_range
 from fastalign.logprobs.library import operator, refuse_second_derivative
 from fastalign.logprobs.tokens import Tokens
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastalign.backends.interface import Detail, Stats
-from fastalign.logprobs.checks import check_choice, check_tensor
+from fastalign.checks import check_choice, check_tensor
 from fastalign.logprobs.head_ops import from_hidden
 from fastalign.logprobs.lazy import LazyLogits
 from fastalign.logprobs.logits_ops import from_logits

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from fastalign.backends.interface import IGNORED
 from fastalign.backends.registry import NAMES
-from fastalign.logprobs.checks import (
+from fastalign.checks import (
     INTEGER_DTYPES,
     check_choice,
     check_number,
     check_tensor,
     positive_or_nan,
-    readable,
 )
+from fastalign.packing import parse_packing
 
 
 class Common(TypedDict, total=False):
@@ -54,10 +54,7 @@ class Tokens:
         shape: Of the labels.
         targets: `[N]`, int64; `IGNORED` where not live.
         live: `[N]`, bool.
-        offsets: `[count + 1]`, int64, rising from 0 to `N`; None for equal lengths.
-        owner: `[N]`, the sequence of each position; None for equal lengths.
-        intact: Whether `offsets` are the ones given, where that could not be checked. If not,
-            every live target is out of range, so that the results are NaN.
+        offsets, owner, intact: As in `Packing`. Unless intact, every live target is out of range.
         temperature: A number, or `[N]`.
         live_rows: Kept by the first pass over a head, so that a second needs no sync.
     """
@@ -104,22 +101,13 @@ def parse_tokens(labels: Tensor, common: Common) -> Tokens:
     targets = labels.reshape(-1).long()
     live = _live(labels, targets, common.get("ignore_index", -100), common.get("mask"))
     length = labels.shape[-1] if labels.ndim else 1
-    cu_seqlens, offsets, owner, intact = common.get("cu_seqlens"), None, None, None
-    if cu_seqlens is None:
-        count = 1
-        for size in labels.shape[:-1]:
-            count *= size
-        if shift:
-            live.view(count, length)[:, :1].fill_(False)
-    else:
-        offsets, intact = _offsets(cu_seqlens, labels)
-        count = offsets.shape[0] - 1
-        positions = torch.arange(targets.shape[0], device=labels.device)
-        owner = torch.searchsorted(offsets[1:], positions, right=True)
-        if shift:
-            live = live & (positions != offsets[owner])
-        if intact is not None:
-            targets = torch.where(intact, targets, -1)
+    count, offsets, owner, intact = parse_packing(labels, common.get("cu_seqlens"))
+    if shift and offsets is None:
+        live.view(count, length)[:, :1].fill_(False)
+    elif shift and offsets is not None:
+        live = live & (torch.arange(targets.shape[0], device=labels.device) != offsets[owner])
+    if intact is not None:
+        targets = torch.where(intact, targets, -1)
 
     temperature = common.get("temperature", 1.0)
     if isinstance(temperature, Tensor):
@@ -161,28 +149,6 @@ def _live(labels: Tensor, targets: Tensor, ignore_index: int, mask: Tensor | Non
             "they must be equal."
         )
     return live.logical_and(mask.reshape(-1))
-
-
-def _offsets(cu_seqlens: Tensor, labels: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Offsets that are safe to index with, and `Tokens.intact`."""
-    check_tensor("cu_seqlens", cu_seqlens, INTEGER_DTYPES, labels.device)
-    total = labels.numel()
-    if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] < (2 if total else 1):
-        raise ValueError(
-            f"cu_seqlens has shape {list(cu_seqlens.shape)}; expected [sequences + 1]."
-        )
-    offsets = cu_seqlens.long().clamp(0, total)
-    offsets[:1].fill_(0)
-    offsets[-1:].fill_(total)
-    offsets = offsets.cummax(0).values
-    intact = (offsets == cu_seqlens).all()
-    if not readable(cu_seqlens):
-        return offsets, intact
-    if not intact:
-        raise ValueError(
-            f"cu_seqlens must rise from 0 to the number of labels, {total}; got {cu_seqlens}."
-        )
-    return offsets, None
 
 
 def _temperatures(temperature: Tensor, count: int, device: torch.device) -> Tensor:

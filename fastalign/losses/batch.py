@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastalign.backends.interface import accumulator_dtype
-from fastalign.logprobs.checks import check_number, check_tensor, readable
+from fastalign.checks import check_number, check_tensor, readable
 from fastalign.logprobs.lazy import LazyLogits
 from fastalign.logprobs.stats import TokenStats, check_inplace, compute
 from fastalign.logprobs.tokens import Common, parse_tokens

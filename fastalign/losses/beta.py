@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastalign.logprobs.checks import (
+from fastalign.checks import (
     check_choice,
     check_number,
     check_tensor,

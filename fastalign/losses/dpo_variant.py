@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 from torch import Tensor
 
-from fastalign.logprobs.checks import check_choice, check_number
+from fastalign.checks import check_choice, check_number
 from fastalign.losses.batch import check_normalizer
 from fastalign.losses.beta import Beta, DynamicBeta
 from fastalign.losses.pair_op import FUSED_TYPES

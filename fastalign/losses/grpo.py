@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from fastalign.logprobs.checks import check_choice, check_number
+from fastalign.checks import check_choice, check_number
 from fastalign.logprobs.tokens import Common
 from fastalign.losses.batch import Batch, LossOutput, Source, check_normalizer
 from fastalign.losses.rollouts import (

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from fastalign.logprobs.checks import check_choice, check_number, check_tensor, readable
+from fastalign.checks import check_choice, check_number, check_tensor, readable
 from fastalign.logprobs.tokens import Common
 from fastalign.losses.batch import Batch, LossOutput, Source, check_normalizer
 from fastalign.losses.rollouts import (

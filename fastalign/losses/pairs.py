@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastalign.backends.pair_epilogue import PairTerm
-from fastalign.logprobs.checks import check_number
+from fastalign.checks import check_number
 from fastalign.losses.batch import Batch, Source, divide
 from fastalign.losses.beta import Beta, DynamicBeta
 from fastalign.objectives.sequences import Sequences

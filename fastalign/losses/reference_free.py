@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from fastalign.logprobs.checks import check_choice, check_number, check_tensor
+from fastalign.checks import check_choice, check_number, check_tensor
 from fastalign.logprobs.tokens import Common
 from fastalign.losses.batch import Batch, LossOutput, Source, check_normalizer, divide
 from fastalign.losses.beta import Beta, beta_values, check_beta

@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from fastalign.backends.interface import accumulator_dtype
-from fastalign.logprobs.checks import check_number, check_tensor
+from fastalign.checks import check_number, check_tensor
 from fastalign.losses.batch import LossOutput, check_normalizer, divide
 from fastalign.objectives.preference import bradley_terry
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastalign.backends.token_epilogue import Rollouts
-from fastalign.logprobs.checks import check_choice, check_number, check_tensor
+from fastalign.checks import check_choice, check_number, check_tensor
 from fastalign.logprobs.stats import TokenStats
 from fastalign.losses.batch import Batch, Source
 from fastalign.objectives.policy import KL_ESTIMATORS

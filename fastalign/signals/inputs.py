@@ -7,9 +7,9 @@ import math
 import torch
 from torch import Tensor
 
-from fastalign.logprobs.checks import check_tensor, readable
-from fastalign.logprobs.tokens import parse_tokens
+from fastalign.checks import check_tensor, readable
 from fastalign.objectives.sequences import Sequences
+from fastalign.packing import parse_packing
 
 
 def real(name: str, values: Tensor) -> Tensor:
@@ -66,9 +66,8 @@ class Layout:
 
     def __init__(self, mask: Tensor, cu_seqlens: Tensor | None) -> None:
         self._mask = as_mask(mask)
-        tokens = parse_tokens(self._mask.long(), {"ignore_index": 0, "cu_seqlens": cu_seqlens})
-        self.sequences = Sequences(tokens.live, tokens.count, tokens.offsets, tokens.owner)
-        self._intact = tokens.intact
+        count, offsets, owner, self._intact = parse_packing(self._mask, cu_seqlens)
+        self.sequences = Sequences(self._mask.reshape(-1), count, offsets, owner)
 
     def per_token(self, name: str, values: Tensor) -> Tensor:
         """`[N]`, with 0 where the mask is."""

@@ -22,7 +22,7 @@ LAYERS = {
     "logprobs": {"checks", "packing", "backends"},
     "losses": {"checks", "backends", "logprobs", "objectives", "signals"},
 }
-LAYERS["integrations"] = {*LAYERS, *fa.__all__}
+LAYERS["integrations"] = {*LAYERS, *fa.__all__, ""}  # "" is the package itself
 
 
 def imported_layers(path):

@@ -8,11 +8,12 @@
 #include "epilogues.h"
 #include "logits.h"
 #include "slabs.h"
+#include "transpose.h"
 
 namespace fastalign::cpu {
 
 extern const Kernels FASTALIGN_KERNELS;
-const Kernels FASTALIGN_KERNELS = {logits_forward, logits_backward, new_slab_kernels, pair_epilogue,
-                                   token_epilogue};
+const Kernels FASTALIGN_KERNELS = {logits_forward, logits_backward, new_slab_kernels,
+                                   pair_epilogue,  token_epilogue,  transpose};
 
 }  // namespace fastalign::cpu

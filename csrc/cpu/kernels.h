@@ -34,6 +34,7 @@ struct Kernels {
   void (*pair_epilogue)(const Pairs&, const PairOptions&, float* terms, float* derivative,
                         int threads);
   void (*token_epilogue)(const Rollouts&, const TokenOptions&, const TokenResults&, int threads);
+  void (*transpose)(const Matrix& source, const Matrix& out, int threads);
 };
 
 }  // namespace fastalign::cpu

@@ -83,6 +83,10 @@ void bind_kernels(py::module_& module) {
             return self.new_slab_kernels(python::rows(rows), threads);
           },
           py::return_value_policy::take_ownership, py::keep_alive<0, 2>())
+      .def("transpose",
+           [](Self self, py::handle source, py::handle out, int threads) {
+             run(self.transpose, python::matrix(source), python::matrix(out), threads);
+           })
       .def("pair_epilogue",
            [](Self self, py::handle pairs, py::handle options, py::handle terms,
               py::handle derivative, int threads) {

@@ -98,10 +98,18 @@ class CpuBackend(Backend, PairEpilogue, TokenEpilogue):
         self._extension.finish(moments, vocabulary, extras, stats)
         return stats
 
-    def empty_gradient(self, shape: torch.Size, like: Tensor) -> Tensor:
-        gradient = like.new_empty(shape)
-        self._extension.advise_huge_pages(gradient)
-        return gradient
+    def empty_large(self, shape: torch.Size, like: Tensor) -> Tensor:
+        tensor = like.new_empty(shape)
+        self._extension.advise_huge_pages(tensor)
+        return tensor
+
+    def copy(self, source: Tensor, out: Tensor) -> None:
+        if source.dtype == out.dtype and source.stride(0) == out.stride(1) == 1:
+            self._kernels.transpose(source.T, out, self._threads)
+        elif source.dtype == out.dtype and source.stride(1) == out.stride(0) == 1:
+            self._kernels.transpose(source, out.T, self._threads)
+        else:
+            out.copy_(source)
 
     def pair_epilogue(self, pairs: Pairs, options: PairOptions) -> tuple[Tensor, Tensor]:
         terms = pairs.policy.new_empty((len(PairTerm), pairs.pair_count))

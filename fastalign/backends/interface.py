@@ -226,6 +226,10 @@ class Backend(ABC):
     def finish(self, moments: Tensor, vocabulary: int, extras: bool) -> Stats:
         """Turns the moments of a whole vocabulary into results."""
 
-    def empty_gradient(self, shape: torch.Size, like: Tensor) -> Tensor:
+    def empty_large(self, shape: torch.Size, like: Tensor) -> Tensor:
         """Allocates a large contiguous tensor that is about to be written in full."""
         return like.new_empty(shape)
+
+    def copy(self, source: Tensor, out: Tensor) -> None:
+        """Moves a slab between the head's own type and layout and the kernels'."""
+        out.copy_(source)

@@ -216,18 +216,26 @@ def _head_backward(
         hidden_grad = hidden.new_zeros(hidden.shape)
         flat = hidden_grad.view(-1, hidden.shape[-1])
         flat.index_copy_(0, _minus(positions, shift), rows_grad.to(hidden.dtype))
-    return (
-        _as_gradient(hidden_grad, hidden, needs[0]),
-        _as_gradient(weight_grad, weight, needs[1]),
-        _as_gradient(bias_grad, weight if bias is None else bias, needs[2]),
-    )
+    return _complete((hidden_grad, weight_grad, bias_grad), (hidden, weight, bias), needs)
 
 
-def _as_gradient(gradient: Tensor | None, of: Tensor, needed: bool) -> Tensor:
-    """An operator cannot return None, so a gradient that is not needed is an empty tensor."""
-    if gradient is None:
-        return of.new_zeros(of.shape if needed else (0,))
-    return gradient.to(of.dtype)
+def _complete(
+    gradients: tuple[Tensor | None, ...], inputs: tuple[Any, ...], needs: list[bool]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A missing gradient is 0. An operator cannot return None, so an unwanted one is empty."""
+
+    def complete(index: int) -> Tensor:
+        gradient, of = gradients[index], inputs[index]
+        if not needs[index]:
+            return inputs[0].new_empty(0)
+        if gradient is not None:
+            return gradient.to(of.dtype)
+        if index == 1 and slabs.is_transposed(of):
+            return torch.zeros_like(of)
+        zeros: Tensor = of.new_zeros(of.shape)
+        return zeros
+
+    return complete(0), complete(1), complete(2)
 
 
 def _fake_forward(*inputs: Any) -> tuple[Tensor, ...]:
@@ -235,9 +243,8 @@ def _fake_forward(*inputs: Any) -> tuple[Tensor, ...]:
     return *stats, ticket
 
 
-def _fake_backward(hidden: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any) -> Any:
-    inputs, needs = (hidden, weight, weight if bias is None else bias), rest[8]
-    return tuple(_as_gradient(None, x, needed) for x, needed in zip(inputs, needs, strict=True))
+def _fake_backward(*inputs: Any) -> tuple[Tensor, ...]:
+    return _complete((None, None, None), inputs[:3], needs=inputs[11])
 
 
 def _setup_context(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:

@@ -89,9 +89,7 @@ def _logits_backward(
     grad_logprobs: Tensor,
     grad_entropy: Tensor | None,
 ) -> Tensor:
-    out = select(backend, logits.device, logits.dtype, "logits").empty_gradient(
-        logits.shape, logits
-    )
+    out = select(backend, logits.device, logits.dtype, "logits").empty_large(logits.shape, logits)
     _logits_backward_into(
         logits,
         targets,

@@ -81,7 +81,7 @@ def forward(
     elif needs.hidden:
         shortcut.direction = _forward_frozen(backend, kernels, head, rows, moments, extras)
     if shortcut.direction is None:
-        for slab in _slabs(head, rows, kernels):
+        for slab in _slabs(backend, head, rows, kernels.width):
             kernels.forward(slab, moments, _cache_of(slab, shortcut.cache, backend.tile), extras)
 
     local_max = moments[Moment.MAX]
@@ -110,20 +110,26 @@ def backward(
         slots: The cache's column for each of the first rows; None if that is every column.
     """
     kernels = backend.slab_kernels(rows)
-    hidden_grad = weight_grad = bias_grad = None
+    hidden_grad = weight_grad = bias_grad = staging = None
     if needs.hidden:
         hidden_grad = kernels.new_hidden_grad()
-    if needs.weight:
+    if needs.weight and is_transposed(head.weight):
+        weight_grad = backend.empty_large(head.weight.T.shape, head.weight).T
+        staging = backend.empty_large(head.weight[: kernels.width].shape, head.weight)
+    elif needs.weight:
         weight_grad = shortcut.weight_grad
         if weight_grad is None:
-            weight_grad = backend.empty_gradient(head.weight.shape, head.weight)
+            weight_grad = backend.empty_large(head.weight.shape, head.weight)
     if needs.bias:
         bias_grad = coefficients.new_empty(len(head.weight))
-    for slab in _slabs(head, rows, kernels):
+    for slab in _slabs(backend, head, rows, kernels.width):
         columns = slice(slab.start, slab.start + len(slab.weight))
         kernels.gradient(slab, coefficients, _cache_of(slab, shortcut.cache, backend.tile), slots)
         if weight_grad is not None:
-            kernels.write_weight_grad(weight_grad[columns])
+            out = weight_grad[columns] if staging is None else staging[: len(slab.weight)]
+            kernels.write_weight_grad(out)
+            if staging is not None:
+                backend.copy(out, weight_grad[columns])
         if bias_grad is not None:
             kernels.write_bias_grad(bias_grad[columns])
         if hidden_grad is not None:
@@ -144,14 +150,23 @@ def raw_coefficients(
     return coefficients
 
 
-def _slabs(head: Head, rows: Rows, kernels: SlabKernels) -> Iterator[Slab]:
+def is_transposed(weight: Tensor) -> bool:
+    """Whether the head is stored as `[H, V]`. Its gradient then is too, or autograd would copy it."""
+    return not weight.is_contiguous() and weight.T.is_contiguous()
+
+
+def _slabs(backend: Backend, head: Head, rows: Rows, width: int) -> Iterator[Slab]:
     """A head of another type or layout is converted a slab at a time, never as a whole."""
-    dtype = rows.hidden.dtype
+    dtype, converted = rows.hidden.dtype, None
     bias = None if head.bias is None else head.bias.to(accumulator_dtype(dtype)).contiguous()
-    for start in range(0, len(head.weight), kernels.width):
-        columns = slice(start, start + kernels.width)
-        weight = head.weight[columns].to(dtype).contiguous()
-        yield Slab(start, weight, None if bias is None else bias[columns])
+    if head.weight.dtype != dtype or not head.weight.is_contiguous():
+        converted = backend.empty_large(head.weight[:width].shape, rows.hidden)
+    for start in range(0, len(head.weight), width):
+        weight = head.weight[start : start + width]
+        if converted is not None:
+            backend.copy(weight, converted[: len(weight)])
+            weight = converted[: len(weight)]
+        yield Slab(start, weight, None if bias is None else bias[start : start + width])
 
 
 def _cache_of(slab: Slab, cache: Cache | None, tile: int) -> Cache | None:
@@ -170,14 +185,14 @@ def _new_cache(backend: Backend, buffer: Tensor, count: int) -> Cache:
 
 
 def _new_buffer(backend: Backend, columns: int, count: int, like: Tensor) -> Tensor:
-    return backend.empty_gradient(torch.Size((columns, count + -count % _ALIGNMENT)), like)
+    return backend.empty_large(torch.Size((columns, count + -count % _ALIGNMENT)), like)
 
 
 def _make_cache(
     backend: Backend, weight: Tensor, hidden: Tensor, weight_trains: bool, cache_bytes: int | None
 ) -> Shortcut:
     vocabulary, row_bytes = len(weight), weight.shape[1] * weight.itemsize
-    fits = weight_trains and row_bytes % hidden.itemsize == 0
+    fits = weight_trains and row_bytes % hidden.itemsize == 0 and not is_transposed(weight)
     free = row_bytes // hidden.itemsize if fits else 0
     allowed = free if cache_bytes is None else cache_bytes // max(vocabulary * hidden.itemsize, 1)
     count = min(len(hidden), allowed)
@@ -187,7 +202,7 @@ def _make_cache(
         return Shortcut()
     if count > free:
         return Shortcut(_new_cache(backend, _new_buffer(backend, vocabulary, count, hidden), count))
-    weight_grad = backend.empty_gradient(weight.shape, weight)
+    weight_grad = backend.empty_large(weight.shape, weight)
     return Shortcut(_new_cache(backend, weight_grad.view(hidden.dtype), count), weight_grad)
 
 
@@ -203,7 +218,7 @@ def _forward_frozen(
     coefficients[Coefficient.BASE].fill_(1)
     old_max, new_max = coefficients[Coefficient.MAX], moments[Moment.MAX]
     old_max.copy_(new_max)
-    for slab in _slabs(head, rows, kernels):
+    for slab in _slabs(backend, head, rows, kernels.width):
         cache = _cache_of(slab._replace(start=0), scratch, backend.tile)
         kernels.forward(slab, moments, cache, extras)
         total *= old_max.sub_(new_max).exp_()[:, None]

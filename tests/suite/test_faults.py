@@ -137,6 +137,8 @@ def _sliced(tensor):
 @pytest.mark.parametrize("layout", [_transposed, _sliced])
 def test_strides(target, form, layout):
     case = build(target, form, *peaked(), torch.randn(83), dtype=torch.bfloat16)
+    if form == "head" and layout is _transposed:  # its gradient has no room for the default cache
+        case.head["cache_bytes"] = 2**16
     strided = replace(
         case,
         tensors=tuple(layout(t.detach()).requires_grad_(t.requires_grad) for t in case.tensors),

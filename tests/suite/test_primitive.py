@@ -64,6 +64,17 @@ def test_several_slabs(target, form, dtype):
     assert_matches_float64(build(target, form, hidden, weight, labels, dtype=dtype))
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=name_of)
+def test_a_transposed_head_gets_its_gradient_in_its_own_layout(target, dtype):
+    vocabulary = slab_width(target, 70, dtype) + 37 if target.backend == "cpu" else 101
+    case = build(target, "head", *peaked((3,), 70, vocabulary), dtype=dtype)
+    weight = case.tensors[1].detach().T.contiguous().T.requires_grad_()
+    case.tensors = (case.tensors[0], weight)
+    assert_matches_float64(case)
+    for upstream in (torch.ones(3), torch.zeros(3)):
+        assert case.gradients(case.logprobs(), upstream)[1].stride() == weight.stride()
+
+
 @pytest.mark.parametrize("dropped", [0, 0.3], ids=["all_active", "some_zero"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=name_of)
 def test_more_tokens_than_the_cache_holds(target, dropped, dtype):

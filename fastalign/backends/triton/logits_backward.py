@@ -24,7 +24,8 @@ from fastalign.backends.triton.tiles import Tiling
 # The columns of one program: enough to repay its chain of scalar loads, and to keep the longest
 # row within the 65,535 programs of a grid's second axis.
 PIECE = tl.constexpr(2**15)
-STEP_BYTES = tl.constexpr(2**14)
+STEP_BYTES = tl.constexpr(2**14)  # four vectors for each thread
+STRIDED_STEP = tl.constexpr(2**11)  # fewer, as each element needs an address of its own
 
 
 @triton.jit
@@ -66,7 +67,7 @@ def differentiate_logits(
 ) -> None:
     ENTROPY: tl.constexpr = grad_entropy is not None
     VECTOR: tl.constexpr = 128 // values.dtype.element_ty.primitive_bitwidth
-    STEP: tl.constexpr = STEP_BYTES // 16 * VECTOR
+    STEP: tl.constexpr = STEP_BYTES // 16 * VECTOR if DENSE else STRIDED_STEP
     row, count = tl.program_id(0), tl.num_programs(0)
 
     # With a shift the last row scores nothing, like position 0, which it wraps to.

@@ -118,3 +118,40 @@ def softcap_slope(z: tl.tensor, softcap: tl.tensor, inverse_temperature: tl.tens
     """`1 − tanh²`, and 0 where `z` is −∞."""
     value = z * (1 / (softcap * inverse_temperature))
     return tl.maximum(tl.fma(-value, value, 1.0), 0.0)
+
+
+@triton.jit
+def locate_piece(
+    matrix: tl.tensor,
+    stride: tl.tensor,
+    first_token: tl.tensor,
+    count: tl.tensor,
+    first_column: tl.tensor,
+    width: tl.tensor,
+    TOKENS: tl.constexpr,
+) -> tl.tuple:
+    """Addresses `[TOKENS, PIECE]` in `matrix[width, count]`, and a mask of whole vectors of 8.
+
+    The matrix must start on a multiple of 16 bytes, and `stride` and `first_token` be multiples of
+    8. The roundings below are how the compiler learns of that.
+    """
+    tokens, columns = tl.arange(0, TOKENS)[:, None], first_column + tl.arange(0, PIECE)[None, :]
+    corner = tl.multiple_of(matrix + first_token, 16)
+    address = corner + (columns.to(tl.int64) * (stride // 8 * 8) + tokens)
+    return address, (tokens < (count - first_token + 7) // 8 * 8) & (columns < width)
+
+
+@triton.jit
+def store_piece(
+    matrix: tl.tensor,
+    stride: tl.tensor,
+    values: tl.tensor,
+    first_token: tl.tensor,
+    count: tl.tensor,
+    first_column: tl.tensor,
+    width: tl.tensor,
+) -> None:
+    address, vectors = locate_piece(
+        matrix, stride, first_token, count, first_column, width, values.shape[0]
+    )
+    tl.store(address, values, vectors)

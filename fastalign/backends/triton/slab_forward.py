@@ -16,6 +16,7 @@ from fastalign.backends.triton.matmul import (
     locate_tile,
     multiply,
     softcap_slope,
+    store_piece,
     target_column,
     transform,
 )
@@ -47,7 +48,7 @@ def _measure(z: tl.tensor, target: tl.tensor, remaining: tl.tensor, extras: tl.t
     return target_z, (maximum, tl.sum(exps, 1), weighted, squares, total), below, exps
 
 
-@kernel(aligned=("hidden", "weight", "cache"))
+@kernel(aligned=("hidden", "weight"))
 def measure_tiles(
     hidden: tl.tensor,
     weight: tl.tensor,
@@ -77,7 +78,7 @@ def measure_tiles(
 ) -> None:
     """Writes `parts[5, pieces, count]`, the `Moment` rows from `MAX` on, and the target's logit.
 
-    The cache's stride is a multiple of 8, and its rows are written up to the next such multiple.
+    The cache must suit `locate_piece`.
     """
     token_block, column_block = locate_tile(count, width, TOKENS, COLUMNS)
     first_token = token_block * TOKENS
@@ -114,10 +115,7 @@ def measure_tiles(
             if CAPPED:
                 slope = softcap_slope(below + rows[0][:, None], softcap, inverse_temperature)
                 exps = exp(tl.maximum(below, FLOOR)) * slope
-            columns = first + tl.arange(0, PIECE)[None, :]
-            offsets = columns.to(tl.int64) * (cache_stride // 8 * 8) + tokens[:, None]
-            vectors = (tokens < (parked + 7) // 8 * 8)[:, None] & (columns < width)
-            tl.store(cache + offsets, exps, vectors)
+            store_piece(cache, cache_stride, exps, first_token, parked, first, width)
 
 
 @kernel()

@@ -11,16 +11,18 @@ from fastalign.backends.triton.elementary import exp
 from fastalign.backends.triton.launching import kernel
 from fastalign.backends.triton.matmul import (
     PIECE,
+    locate_piece,
     locate_tile,
     multiply,
     softcap_slope,
+    store_piece,
     target_column,
     transform,
 )
 from fastalign.backends.triton.softmax import FLOOR, load_rows
 
 
-@kernel(aligned=("cache", "out"))
+@kernel()
 def rescale_cache(
     cache: tl.tensor,
     cache_stride: tl.int64,
@@ -38,29 +40,33 @@ def rescale_cache(
     cached: tl.int32,
     TOKENS: tl.constexpr,
 ) -> None:
-    """Writes the first `cached` tokens. Without slots, the cache's stride is a multiple of 8."""
-    tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
-    first_column, columns = tl.program_id(1) * PIECE, tl.arange(0, PIECE)[:, None]
-    rows, inside = (first_column + columns).to(tl.int64), columns < width - first_column
-    mask, vectors = tokens < cached, (tokens < (cached + 7) // 8 * 8)[None, :] & inside
+    """Writes the first `cached` tokens. Without slots, the cache must suit `locate_piece`."""
+    first_token, first_column = tl.program_id(0) * TOKENS, tl.program_id(1) * PIECE
+    tokens, columns = first_token + tl.arange(0, TOKENS), tl.arange(0, PIECE)[None, :]
+    mask = tokens < cached
     if has_slots != 0:
         slot = tl.load(slots + tokens, mask, other=0).to(tl.int32)
-        exps = tl.load(cache + rows * cache_stride + slot[None, :], mask[None, :] & inside)
+        gathered = cache + (first_column + columns).to(tl.int64) * cache_stride + slot[:, None]
+        exps = tl.load(gathered, mask[:, None] & (columns < width - first_column))
     else:
         slot = tokens
-        exps = tl.load(cache + rows * (cache_stride // 8 * 8) + tokens[None, :], vectors)
+        address, vectors = locate_piece(
+            cache, cache_stride, first_token, cached, first_column, width, TOKENS
+        )
+        exps = tl.load(address, vectors)
 
-    tile = tl.program_id(1).to(tl.int64)
-    tile_max = tl.load(cache_maxima + tile * parked + slot, mask, other=0.0)
+    tile_max = tl.load(
+        cache_maxima + tl.program_id(1).to(tl.int64) * parked + slot, mask, other=0.0
+    )
     maximum, log_sum, base, _, at_target = load_rows(coefficients + tokens, count, mask, 5)
     factor = exp((tile_max - maximum) - log_sum) * base
-    gradient = tl.where(mask[None, :], exps.to(tl.float32) * factor[None, :], 0.0)
+    gradient = tl.where(mask[:, None], exps.to(tl.float32) * factor[:, None], 0.0)
     target = target_column(tl.load(targets + tokens, mask, other=-1) - start, first_column, width)
-    gradient = tl.where(columns == target[None, :], at_target[None, :], gradient)
-    tl.store(out + rows * (padded // 8 * 8) + tokens[None, :], gradient, vectors)
+    gradient = tl.where(columns == target[:, None], at_target[:, None], gradient)
+    store_piece(out, padded, gradient, first_token, cached, first_column, width)
 
 
-@kernel(aligned=("hidden", "weight", "out"))
+@kernel(aligned=("hidden", "weight"))
 def recompute_tiles(
     hidden: tl.tensor,
     weight: tl.tensor,
@@ -86,7 +92,7 @@ def recompute_tiles(
 ) -> None:
     """Writes the tokens from `cached` on, which is a multiple of 8."""
     token_block, column_block = locate_tile(count - cached, width, TOKENS, COLUMNS)
-    first_token = cached // 8 * 8 + token_block * TOKENS
+    first_token = cached + token_block * TOKENS
     pieces = multiply(
         hidden,
         weight,
@@ -119,7 +125,4 @@ def recompute_tiles(
             gradient *= softcap_slope(z, softcap, inverse_temperature)
         is_target = tl.arange(0, PIECE)[None, :] == target_column(target, first, width)[:, None]
         gradient = tl.where(mask[:, None], tl.where(is_target, at_target, gradient), 0.0)
-        columns = first + tl.arange(0, PIECE)[None, :]
-        offsets = columns.to(tl.int64) * (padded // 8 * 8) + tokens[:, None]
-        vectors = (tokens < (count + 7) // 8 * 8)[:, None] & (columns < width)
-        tl.store(out + offsets, gradient, vectors)
+        store_piece(out, padded, gradient, first_token, count, first, width)

@@ -37,7 +37,7 @@ class TritonSlabKernels(BlasSlabKernels):
         super().__init__(rows, width)
         hidden = _aligned(rows.hidden)
         tf32 = hidden.dtype == torch.float32 and tiling.tf32 is not None and gpu.allows_tf32()
-        tile = tiling.choose(hidden.dtype, hidden.shape[1], rows.softcap != 0, tf32)
+        tile = tiling.choose(hidden.dtype, rows.softcap != 0, tf32)
         if hidden.shape[1] * hidden.itemsize % 16:
             tile = tile._replace(descriptors=False)
         self._tile = tile

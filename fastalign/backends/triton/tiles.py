@@ -36,65 +36,49 @@ class Tiling(NamedTuple):
 
     Attributes:
         row_warps: Enough for 256 threads.
-        deep: For half precision.
-        shallow: For a small hidden size, where the epilogue weighs more. Two such programs fit on
-            a multiprocessor, so that one multiplies while the other reduces.
+        half: For half precision.
         capped: For a softcap, whose epilogue needs more registers.
         tf32, ieee: For float32 with and without TF32. `tf32` is None where the hardware lacks it.
     """
 
     row_warps: int
-    deep: Tile
-    shallow: Tile
+    half: Tile
     capped: Tile
     tf32: Tile | None
     ieee: Tile
 
-    def choose(self, dtype: torch.dtype, size: int, capped: bool, tf32: bool) -> Tile:
+    def choose(self, dtype: torch.dtype, capped: bool, tf32: bool) -> Tile:
         """The tile for a head. It must not depend on the batch."""
         if dtype == torch.float32:
             return self.tf32 if tf32 and self.tf32 is not None else self.ieee
-        if capped:
-            return self.capped
-        return self.deep if size >= 2048 else self.shallow
+        return self.capped if capped else self.half
 
 
 # 99 KiB of shared memory, as on sm_89 and sm_120
 _SM_86 = Tiling(
     row_warps=8,
-    deep=Tile(128, 128, 32, warps=4, stages=4),
-    shallow=Tile(128, 128, 32, warps=4, stages=4),
+    half=Tile(128, 256, 32, warps=8, stages=4),
     capped=Tile(128, 128, 64, warps=8, stages=3),
     tf32=Tile(128, 128, 16, warps=8, stages=4),
     ieee=Tile(64, 128, 16, warps=8, stages=2),
 )
 # 163 KiB
-_SM_80 = _SM_86._replace(deep=Tile(128, 256, 64, warps=8, stages=3))
-# 227 KiB
+_SM_80 = _SM_86._replace(half=Tile(128, 256, 64, warps=8, stages=3))
+# 227 KiB, as on sm_100
 _SM_90 = _SM_86._replace(
-    deep=Tile(128, 256, 64, warps=8, stages=4, descriptors=True),
-    shallow=Tile(128, 128, 64, warps=4, stages=3, descriptors=True),
+    half=Tile(128, 256, 64, warps=8, stages=4, descriptors=True),
     capped=Tile(128, 128, 64, warps=8, stages=4, descriptors=True),
 )
-# 227 KiB. A thread holds a whole row of its piece, so that four warps would spill.
-_SM_100 = _SM_90._replace(shallow=_SM_90.deep)
 # 64 KiB, and warps of 64 lanes
 _GFX_942 = Tiling(
     row_warps=4,
-    deep=Tile(128, 256, 64, warps=8, stages=2),
-    shallow=Tile(128, 128, 64, warps=4, stages=2),
+    half=Tile(128, 256, 64, warps=8, stages=2),
     capped=Tile(128, 128, 64, warps=4, stages=2),
     tf32=Tile(128, 128, 32, warps=4, stages=2),
     ieee=Tile(64, 128, 16, warps=4, stages=2),
 )
 
-_TABLE = {
-    "sm_80": _SM_80,
-    "sm_90": _SM_90,
-    "sm_100": _SM_100,
-    "sm_103": _SM_100,
-    "gfx942": _GFX_942,
-}
+_TABLE = {"sm_80": _SM_80, "sm_90": _SM_90, "sm_100": _SM_90, "sm_103": _SM_90, "gfx942": _GFX_942}
 
 
 def tiling_for(architecture: str) -> Tiling:

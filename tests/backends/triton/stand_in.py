@@ -21,6 +21,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
+import fastalign as fa
 from fastalign.backends import blas
 from tests.backends.triton.targets import without_a_card
 
@@ -73,6 +74,20 @@ class Record:
         return self.answers.pop(0)
 
 
+def on_card(*shape, dtype=torch.bfloat16, trains=False):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=trains)
+
+
+def train_head(record, count, size, vocabulary, *, dtype=torch.bfloat16, frozen=False, **head):
+    """Forward and backward from hidden states, with `count` tokens that are all live."""
+    hidden = on_card(1, count, size, dtype=dtype, trains=True)
+    weight = on_card(vocabulary, size, dtype=dtype, trains=not frozen)
+    record.answers += [[count, 0, 0], [count, 0 if frozen else min(count, size)]]
+    labels = on_card(1, count, dtype=torch.long)
+    logits = fa.LazyLogits(hidden, weight, **head)
+    fa.token_logprobs(logits, labels, backend="triton").sum().backward()
+
+
 @functools.cache
 def resources(kernel):
     """The registers of one thread, and the bytes of its stack, which is where spills go."""
@@ -101,6 +116,10 @@ def _driver(architecture):
     )
 
 
+_EXPLICIT = torch._C.DispatchKey.CompositeExplicitAutograd
+_IMPLICIT = torch._C.DispatchKey.CompositeImplicitAutograd
+
+
 class _Host(TorchDispatchMode):
     def __init__(self, record):
         super().__init__()
@@ -108,9 +127,11 @@ class _Host(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        if function.namespace == "fastalign":  # fake tensors would get its fake version
+        # Fake tensors would get an operator's fake version. And inside an operator, calls such as
+        # `.cpu()` and `.item()` arrive whole, not as the copies that they make.
+        key = _EXPLICIT if function.namespace == "fastalign" else _IMPLICIT
+        if function.namespace != "prim" and function.has_kernel_for_dispatch_key(key):
             with self:
-                key = torch._C.DispatchKey.CompositeExplicitAutograd
                 return function._op_dk(key, *args, **kwargs)
         tensors = [x for x in (*args, *kwargs.values()) if torch.is_tensor(x)]
         if function is torch.ops.aten._to_copy.default and "device" in kwargs:
@@ -123,6 +144,8 @@ class _Host(TorchDispatchMode):
             return self.record.sync()
         if function.namespace == "aten" and not function.is_view:
             self.record.operations.append((function, tensors))
+        if function in (torch.ops.aten.mm.dtype_out, torch.ops.aten.addmm.dtype_out):
+            return kwargs["out"]  # not every torch has a fake version of these
         return function(*args, **kwargs)
 
 
@@ -143,8 +166,8 @@ def stand_in_card(architecture):
     with (
         mock.patch.object(drivers, "_active", _driver(architecture)),
         mock.patch.object(JITFunction, "run", launch),
-        mock.patch.object(blas, "support", lambda *_: blas.Support.WRITES),
-        mock.patch.object(torch._subclasses.FakeTensor, "tolist", lambda _: record.sync()),
+        mock.patch.object(blas, "support", return_value=blas.Support.ADDS),
+        mock.patch.object(torch._subclasses.FakeTensor, "tolist", side_effect=record.sync),
         without_a_card(architecture),
         warnings.catch_warnings(),
         FakeTensorMode(),

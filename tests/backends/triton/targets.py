@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fastalign.backends import registry
+from fastalign.backends import blas, registry
 from tests.backends.cpu_blas import cuda_matmuls_on_cpu
 from tests.targets import Target
 
@@ -24,10 +24,20 @@ def without_a_card(architecture):
 
     backend = registry.load("triton")
     with (
-        mock.patch.object(backend, "refusal", lambda _: None),
-        mock.patch.object(backend, "tiling", lambda _: tiling_for(architecture)),
+        mock.patch.object(backend, "refusal", return_value=None),
+        mock.patch.object(backend, "tiling", return_value=tiling_for(architecture)),
     ):
         yield
+
+
+@contextlib.contextmanager
+def tf32_allowed():
+    before = torch.get_float32_matmul_precision()
+    torch.set_float32_matmul_precision("high")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(before)
 
 
 @contextlib.contextmanager
@@ -37,7 +47,12 @@ def interpreted(architecture):
     from tests.backends.triton import interpreter
 
     interpreter.install()
-    with without_a_card(architecture), cuda_matmuls_on_cpu(), warnings.catch_warnings():
+    with (
+        without_a_card(architecture),
+        cuda_matmuls_on_cpu(),
+        mock.patch.object(blas, "_MAX_WIDTH", blas.WIDTH_STEP),  # keeps several slabs cheap
+        warnings.catch_warnings(),
+    ):
         # NumPy reports the infinities and NaNs that the kernels are written to pass through.
         warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton|numpy")
         yield

@@ -1,0 +1,124 @@
+"""Every kernel compiles for every architecture, through its real launch, at real sizes.
+
+Triton itself raises if a tile outgrows the architecture's shared memory.
+"""
+
+import re
+
+import pytest
+import torch
+
+import fastalign as fa
+from tests.backends.triton.stand_in import CARDS, on_card, resources, stand_in_card, train_head
+from tests.backends.triton.targets import tf32_allowed
+
+VOCABULARIES = (50_257, 151_936, 262_144)
+MATMULS = ("measure_tiles", "recompute_tiles")
+
+WIDE_LOAD = (
+    r"ld\.global\S*\.v[48]\.b32|cp\.async\.c[ag]\.shared\.global[^;]*, (?:0x10|16)\b"
+    r"|cp\.async\.bulk\.tensor|(?:global|buffer)_load_dwordx4"
+)
+NARROW_LOAD = r"ld\.global\S*\.b16|(?:global|buffer)_load_(?:ushort|short)"
+WIDE_STORE = r"st\.global\S*\.v[48]\.b32|(?:global|buffer)_store_dwordx4"
+TF32 = r"mma\S*tf32|v_mfma\S*xf32"
+TENSOR_CORES = {
+    "sm_80": r"mma\.sync",
+    "sm_86": r"mma\.sync",
+    "sm_90": r"wgmma\.mma_async",
+    "sm_100": r"tcgen05\.mma",
+    "gfx942": r"v_mfma",
+}
+
+
+@pytest.fixture(params=CARDS)
+def architecture(request):
+    return request.param
+
+
+@pytest.fixture
+def card(architecture):
+    with stand_in_card(architecture) as record:
+        yield record
+
+
+def count(pattern, launch):
+    return len(re.findall(pattern, launch.assembly))
+
+
+def distinct(card):
+    """One launch of each compiled kernel, after checking that none spills or uses atomics."""
+    launches = list({launch.kernel: launch for launch in card.launches}.values())
+    for launch in launches:
+        registers, stack = resources(launch.kernel)
+        assert stack == 0, f"{launch.name} has {registers} registers and spills {stack} bytes"
+        assert not count(r"\batom\.|\bred\.global|_atomic_", launch)
+    return launches
+
+
+def test_passes_over_logits(card):
+    labels = on_card(16, 2049, dtype=torch.long)
+    for vocabulary in VOCABULARIES:
+        policy = on_card(16, 2049, vocabulary, trains=True)
+        fa.dpo_loss(policy, labels, on_card(16, 2049, vocabulary), backend="triton").loss.backward()
+    forward, epilogue, backward = distinct(card)
+    assert epilogue.name == "finish_pairs"
+    assert count(WIDE_LOAD, forward) >= 4
+    assert count(NARROW_LOAD, forward) == 2  # the edges, and the target
+    assert not re.search(r"convert_layout.*x2048x", forward.kernel.asm["ttgir"])
+    assert count(WIDE_LOAD, backward) >= 4
+    assert count(WIDE_STORE, backward) >= 4
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.float32], ids=str)
+def test_passes_over_logits_with_every_option(card, dtype):
+    logits = on_card(8, 512, VOCABULARIES[0], dtype=dtype, trains=True)
+    labels, old = on_card(8, 512, dtype=torch.long), on_card(8, 512, dtype=torch.float32)
+    options = {"kl_coef": 0.1, "entropy_coef": 0.1, "temperature": 0.7, "backend": "triton"}
+    loss, _ = fa.grpo_loss(logits, labels, old, old_logprobs=old, reference=old, **options)
+    loss.backward()
+    forward, epilogue, backward = distinct(card)
+    assert epilogue.name == "finish_sequences"
+    assert count(WIDE_LOAD, forward) >= 4
+    assert count(WIDE_LOAD, backward) >= 4
+
+
+def test_passes_over_transposed_logits(card):
+    logits = on_card(VOCABULARIES[2], 16_385).T.requires_grad_()
+    fa.token_logprobs(logits, on_card(16_385, dtype=torch.long), backend="triton").sum().backward()
+    assert len(distinct(card)) == 2
+
+
+def matmul_launches(card):
+    """Checks a head's five kernels, and returns the two that multiply."""
+    launches = distinct(card)
+    others = ("fold_tiles", "finish_moments", "rescale_cache")
+    assert {launch.name for launch in launches} == {*MATMULS, *others}
+    for launch in launches:
+        if launch.name in (*MATMULS, "rescale_cache"):
+            assert count(WIDE_LOAD, launch), launch.name
+            # AMD's compiler prefers to store a tile as the matrix cores leave it.
+            assert count(WIDE_STORE, launch) or "amdgcn" in launch.kernel.asm, launch.name
+    return [launch for launch in launches if launch.name in MATMULS]
+
+
+@pytest.mark.parametrize("size", [896, 4096])
+def test_head(card, architecture, size):
+    for vocabulary in VOCABULARIES:
+        train_head(card, 5001, size, vocabulary)
+    assert all(count(TENSOR_CORES[architecture], launch) for launch in matmul_launches(card))
+
+
+def test_head_with_bias_and_softcap(card, architecture):
+    bias = on_card(VOCABULARIES[0], trains=True)
+    train_head(card, 5001, 4096, len(bias), dtype=torch.float16, bias=bias, softcap=30.0)
+    assert all(count(TENSOR_CORES[architecture], launch) for launch in matmul_launches(card))
+
+
+def test_float32_head_follows_the_tf32_setting(card):
+    train_head(card, 5001, 896, VOCABULARIES[0], dtype=torch.float32)
+    assert not any(count(TF32, launch) for launch in matmul_launches(card))
+    card.clear()
+    with tf32_allowed():
+        train_head(card, 5001, 896, VOCABULARIES[0], dtype=torch.float32)
+    assert all(count(TF32, launch) for launch in matmul_launches(card))

@@ -1,0 +1,34 @@
+"""Runs the kernels in Triton's interpreter, which has to be chosen before Triton is imported."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.backends.triton.targets import INTERPRETER
+
+ROOT = Path(__file__).parents[3]
+PARTS = {
+    "suite": ["tests/suite"],
+    "others": [
+        "tests/backends/triton/test_kernels.py",
+        "tests/backends/test_selfcheck.py",
+        "tests/losses/test_preference_faults.py",
+    ],
+}
+
+
+@pytest.mark.parametrize("part", PARTS)
+def test_in_the_interpreter(part):
+    command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
+    environment = {**os.environ, "TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
+    result = subprocess.run(
+        [*command, *PARTS[part], "--target", INTERPRETER],
+        cwd=ROOT,
+        env={**environment, "PYTEST_ADDOPTS": ""},
+        capture_output=True,
+        text=True,
+    )
+    assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-2000:]

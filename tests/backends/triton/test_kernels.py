@@ -1,0 +1,195 @@
+"""The seams of the Triton kernels, which the shared suite's sizes do not reach."""
+
+import math
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+import pytest
+import torch
+import triton
+import triton.language as tl
+
+import fastalign as fa
+from fastalign.backends import blas, registry
+from fastalign.backends.triton import elementary
+from fastalign.backends.triton.logits_backward import PIECE
+from fastalign.backends.triton.logits_forward import EDGE, SPAN
+from fastalign.backends.triton.tiles import tiling_for
+from tests.backends.triton.targets import INTERPRETER, tf32_allowed
+from tests.suite.cases import OUTPUTS, Case, assert_matches_float64, build, name_of, peaked
+
+STEP, BOTH_EDGES = 4 * SPAN.value, 2 * EDGE.value
+
+
+@pytest.fixture
+def interpreter(triton_target):
+    if triton_target.id != INTERPRETER:
+        pytest.skip("only the interpreter sees addresses")
+    from tests.backends.triton import interpreter
+
+    return interpreter
+
+
+def logits_case(target, logits, labels, **common):
+    labels = torch.as_tensor(labels, device=target.device)
+    return Case((logits.requires_grad_(),), labels, common={"backend": "triton", **common})
+
+
+def shifted(values, offset):
+    """The same values, `offset` elements into an allocation that ends with them."""
+    memory = values.new_full((offset + values.numel(),), math.nan)
+    return memory[offset:].view(values.shape).copy_(values)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=name_of)
+@pytest.mark.parametrize(
+    "vocabulary", [15, 17, 31, 33, STEP + BOTH_EDGES, STEP + BOTH_EDGES + 1, PIECE.value + 9]
+)
+def test_every_column_counts_once(triton_target, vocabulary, dtype):
+    seams = [0, 15, 16, 16 + SPAN.value, 15 + STEP, 16 + STEP, -17, -16, -1]
+    labels = [seam % vocabulary for seam in seams]
+    # In a flat row every column weighs alike, and the seams' own stand out from the rest.
+    logits = torch.randn(len(labels), vocabulary, device=triton_target.device) / 4
+    logits[:, labels] += 5
+    case = logits_case(triton_target, shifted(logits.to(dtype), 3), labels)
+    assert_matches_float64(case, entropy_upstream=torch.randn(len(labels)))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=name_of)
+def test_a_row_has_the_same_bits_wherever_it_lies(triton_target, dtype):
+    # An odd vocabulary gives 16 copies of a row every alignment.
+    row = (2 * torch.randn(2 * STEP + 1001, device=triton_target.device)).to(dtype)
+    case = logits_case(triton_target, row.repeat(16, 1), [STEP + 5] * 16, temperature=0.9)
+    stats = case.stats()
+    (gradient,) = case.gradients(stats.logprobs)
+    for result in (gradient, stats.logprobs, *(getattr(stats, name) for name in OUTPUTS)):
+        assert (result == result[0]).all()
+
+    strided = row[None].repeat_interleave(2, 1)[:, ::2]
+    for logits in (strided, shifted(row[None], 5)):
+        alone = logits_case(triton_target, logits, [STEP + 5], temperature=0.9)
+        logprobs = alone.logprobs()
+        assert torch.equal(logprobs, stats.logprobs[:1])
+        assert torch.equal(alone.gradients(logprobs)[0], gradient[:1])
+
+
+def test_overwriting_a_slice_leaves_its_neighbours(triton_target):
+    whole = torch.randn(2, 3, PIECE.value + 12, device=triton_target.device).bfloat16()
+    before, inner = whole.clone(), (slice(None), slice(0, 2), slice(1, -2))
+    case = logits_case(triton_target, whole[inner], [[7, -100], [PIECE.value + 8, 0]])
+    (expected,) = case.gradients(case.logprobs())
+    case.common["inplace_backward"] = True
+    case.gradients(case.logprobs())
+    before[inner] = expected
+    assert torch.equal(whole, before)
+
+
+def test_only_rows_that_matter_are_read(triton_target, interpreter):
+    logits = torch.randn(4, 301).bfloat16()
+    case = logits_case(triton_target, logits, [-100, 5, -100, 300])
+
+    def rows_read(action):
+        with mock.patch.object(interpreter, "loads", []):
+            result = action()
+            offsets = np.concatenate(interpreter.loads).astype(np.int64) - logits.data_ptr()
+        return result, set(offsets[(offsets >= 0) & (offsets < logits.nbytes)] // (2 * 301))
+
+    logprobs, rows = rows_read(case.logprobs)
+    assert rows == {1, 3}
+    assert rows_read(lambda: case.gradients(logprobs, torch.tensor([1, 0, 1, 1])))[1] == {3}
+
+
+@pytest.mark.parametrize("architecture", ["sm_86", "sm_90", "gfx942"])
+@pytest.mark.parametrize(("size", "softcap"), [(128, None), (72, 9.0)], ids=["plain", "capped"])
+def test_every_tile(triton_target, architecture, size, softcap):
+    """Two blocks of tokens, of which the cache holds only some, and a last tile of one piece."""
+    if triton_target.id != INTERPRETER and architecture != "sm_86":
+        pytest.skip("these tiles need not fit this card")
+    hidden, weight, labels = peaked((140,), size, 300, live=1)
+    options = {"softcap": softcap, "cache_bytes": 20 * 300 * 2, "dtype": torch.bfloat16}
+    case = build(triton_target, "head", hidden, weight, labels, torch.randn(300), **options)
+    with mock.patch.object(
+        registry.load("triton"), "tiling", return_value=tiling_for(architecture)
+    ):
+        assert_matches_float64(case)
+
+
+def test_more_tokens_than_a_band_of_blocks(triton_target):
+    case = build(triton_target, "head", *peaked((9 * 128 + 1,), 8, 130), dtype=torch.bfloat16)
+    assert_matches_float64(case)
+
+
+def test_bits_do_not_depend_on_the_width_of_a_slab(triton_target):
+    case = build(triton_target, "head", *peaked((24,), 8, 2 * 2048 + 300), dtype=torch.bfloat16)
+    results = []
+    for width in (2048, 4096):
+        with torch.no_grad(), mock.patch.object(blas, "_MAX_WIDTH", width):
+            results.append(case.logprobs())
+    assert torch.equal(*results)
+
+
+def test_a_head_that_starts_off_alignment(triton_target):
+    case = build(triton_target, "head", *peaked(hidden_size=32), dtype=torch.bfloat16)
+    hidden, weight = case.tensors
+    moved = replace(case, tensors=(hidden, shifted(weight.detach(), 1).requires_grad_()))
+    assert torch.equal(moved.logprobs(), case.logprobs())
+    assert_matches_float64(moved)
+
+
+def test_tf32_is_used_only_if_allowed_and_then_rounds_to_nearest(triton_target):
+    if registry.load("triton").tiling(torch.device(triton_target.device)).tf32 is None:
+        pytest.skip("this card has no TF32")
+    # TF32 has 10 bits: 1 + 3 / 4096 rounds up to 1 + 4 / 4096, and would be cut down to 1.
+    hidden, weight = [[1 + 3 / 4096], [math.nan]], [[0.0], [64.0]]
+    case = build(triton_target, "head", hidden, weight, [0, 0])
+    assert case.logprobs()[0].item() == pytest.approx(-64 * (1 + 3 / 4096), abs=1e-4)
+    with tf32_allowed():
+        logprobs = case.logprobs()
+    assert logprobs[0].item() == pytest.approx(-64 * (1 + 4 / 4096), abs=1e-4)
+    assert logprobs[1].isnan()
+
+
+@triton.jit
+def apply(values, FUNCTION: tl.constexpr):
+    address = values + tl.arange(0, 1024)
+    tl.store(address, FUNCTION(tl.load(address)))
+
+
+@pytest.mark.parametrize("name", ["expm1", "log1p", "tanh", "sigmoid", "log_sigmoid"])
+def test_elementary_functions_keep_their_relative_accuracy(triton_target, name):
+    sizes = torch.cat([torch.logspace(-20, -1, 256), torch.linspace(0.1, 10, 256)])
+    x = torch.cat([sizes, sizes if name == "log1p" else -sizes])
+    exact = torch.nn.functional.logsigmoid if name == "log_sigmoid" else getattr(torch, name)
+    found = x.to(triton_target.device, copy=True)
+    apply[(1,)](found, getattr(elementary, name))
+    torch.testing.assert_close(found.cpu().double(), exact(x.double()), rtol=1e-6, atol=0)
+
+
+@triton.jit
+def copy(source, sink, HINT: tl.constexpr):
+    lanes = tl.arange(0, 4)
+    tl.store(sink + lanes, tl.load(tl.multiple_of(source, HINT) + lanes))
+
+
+def test_the_interpreter_itself_is_strict(interpreter):
+    rounded = torch.empty(4, dtype=torch.bfloat16)
+    values = torch.tensor([1 + 3 / 512, 1 + 1 / 256, 1 + 3 / 256, -1e-40])
+    copy[(1,)](values, rounded, 16)
+    assert torch.equal(rounded, values.bfloat16())
+    for source, sink, hint, message in [
+        (values[1:], rounded, 4, "load lies outside"),
+        (values, rounded[1:], 4, "store lies outside"),
+        (torch.zeros(5)[1:], rounded, 16, "not a multiple of 16"),
+    ]:
+        with pytest.raises(triton.runtime.errors.InterpreterError, match=message):
+            copy[(1,)](source, sink, hint)
+
+
+def test_an_on_policy_ratio_is_exactly_one(triton_target):
+    case = build(triton_target, "head", *peaked((2, 9), 40, 531), dtype=torch.bfloat16)
+    with torch.no_grad():
+        old = case.stats().logprobs
+    advantages = torch.ones(2, device=triton_target.device)
+    loss, _ = fa.ppo_loss(case.source(), case.labels, advantages, old_logprobs=old, **case.common)
+    assert loss.item() == -1

@@ -1,0 +1,46 @@
+"""One training step of each fused kind, as a function of a case's tensors."""
+
+import torch
+
+import fastalign as fa
+from tests.suite.cases import build, peaked
+
+
+def make_case(target, form):
+    """Large enough for several programs, with an odd vocabulary."""
+    return build(target, form, *peaked((4, 40), 64, 9001), dtype=torch.bfloat16, shift=True)
+
+
+def _constant(case, value):
+    return torch.full_like(case.labels, value, dtype=torch.float32)
+
+
+def dpo(case):
+    beta = fa.DynamicBeta(_constant(case, 1.0)[:2, 0])
+    reference = case.tensors[0].detach() / 2 if len(case.tensors) == 1 else _constant(case, -5.0)
+    return fa.dpo_loss(case.source(), case.labels, reference, beta=beta, **case.common)
+
+
+def grpo(case):
+    old = _constant(case, -5.0)
+    options = {"old_logprobs": old, "reference": old, "kl_coef": 0.1, "entropy_coef": 0.01}
+    return fa.grpo_loss(case.source(), case.labels, old[:, 0], **options, **case.common)
+
+
+def is_reshape(case):
+    old = _constant(case, -5.0)
+    options = {"old_logprobs": old, "gamma": "adaptive", "level": "token"}
+    return fa.is_reshape_loss(case.source(), case.labels, -old[:, 0], **options, **case.common)
+
+
+LOSSES = (dpo, grpo, is_reshape)
+
+
+def step(loss_of, case):
+    """The loss, its metrics and its gradients, in one list."""
+    loss, metrics = loss_of(case)
+    return [loss.detach(), *metrics.values(), *torch.autograd.grad(loss, case.leaves)]
+
+
+def assert_same_bits(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_device=False)

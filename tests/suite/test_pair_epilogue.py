@@ -23,7 +23,7 @@ def run(policy, labels, reference, beta, backend, **options):
     loss, metrics = fa.dpo_loss(
         policy, labels, reference, beta=beta(policy), backend=backend, **options
     )
-    return loss, metrics, torch.autograd.grad(loss * 3, policy)[0]
+    return loss, metrics, torch.autograd.grad(loss * -3, policy)[0]
 
 
 def assert_as_plain(target, policy, labels, reference, beta=BETAS["constant"], **options):

@@ -83,6 +83,13 @@ def test_more_tokens_than_the_cache_holds(target, dropped, dtype):
     assert_matches_float64(case, upstream=torch.randn(2, 110) * (torch.rand(2, 110) >= dropped))
 
 
+@pytest.mark.parametrize("idle", [0, 5, 17, 39])
+def test_one_cached_row_without_a_gradient(target, idle):
+    """The other rows are then almost, but not quite, a dense run of the cache."""
+    upstream = torch.randn(40).index_fill(0, torch.tensor(idle), 0)
+    assert_matches_float64(build(target, "head", *peaked((40,), 48, 20, live=1)), upstream=upstream)
+
+
 @pytest.mark.parametrize("tokens", [3, 20, 1000])
 def test_cache_of_a_given_size(target, tokens):
     hidden, weight, labels = peaked((2, 20), 8, 45, live=1)
@@ -116,12 +123,13 @@ def test_smallest_sizes(target, form, hidden_size, vocabulary):
 
 
 @pytest.mark.parametrize("form", ["logits", "head"])
-def test_packed_sequences(target, form):
+@pytest.mark.parametrize("shift", [False, True])
+def test_packed_sequences(target, form, shift):
     options = {
         "cu_seqlens": torch.tensor([0, 7, 7, 9, 12], dtype=torch.int32),
         "temperature": torch.tensor([0.5, 9.0, 1.0, 2.0]),
     }
-    assert_matches_float64(build(target, form, *peaked((1, 12), live=1), shift=True, **options))
+    assert_matches_float64(build(target, form, *peaked((1, 12), live=1), shift=shift, **options))
 
 
 @pytest.mark.parametrize("shift", [False, True])

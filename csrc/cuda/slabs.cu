@@ -1,6 +1,6 @@
-#include "slabs.cuh"
-
 #include "launch.cuh"
+#include "slab_forward.cuh"
+#include "slab_gradient.cuh"
 
 namespace fastalign::cuda {
 

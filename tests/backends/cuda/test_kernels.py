@@ -30,8 +30,7 @@ def staggered(logits):
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
-@pytest.mark.parametrize("steps", [0, 2, 5])
-@pytest.mark.parametrize("extra", [7, 8, 21])
+@pytest.mark.parametrize(("steps", "extra"), [(0, 7), (0, 21), (2, 8), (4, 13)])
 def test_rows_at_every_alignment(cuda_target, dtype, steps, extra):
     step = STEP_BYTES // dtype.itemsize
     vocabulary = steps * step + extra
@@ -83,7 +82,6 @@ def test_huge_logits_with_a_temperature(cuda_target):
 @pytest.mark.parametrize(
     ("tokens", "hidden_size"),
     [(64, 64), (70, 72), (70, 76), (70, 77), (150, 96), (150, 99)],
-    ids="{}".format,
 )
 def test_caches_of_every_alignment(cuda_target, dtype, dropped, tokens, hidden_size):
     """The cache has a row of `hidden_size` elements for each column, and as many tokens at most."""

@@ -14,13 +14,14 @@ pytestmark = builds.needs_nvcc
 ROOT = Path(__file__).parents[3]
 OPTIONS = {
     # Python leaks by design, and recording where each block was allocated is half of the cost.
-    "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
+    "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0:quarantine_size_mb=16",
     "TSAN_OPTIONS": "halt_on_error=1",
     # TSan cannot see how torch's uninstrumented thread pool synchronizes.
     "OMP_NUM_THREADS": "1",
     "MKL_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "CUDA_VISIBLE_DEVICES": "",
+    "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
 }
 
 

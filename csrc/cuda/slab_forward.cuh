@@ -1,0 +1,158 @@
+// From a slab's products to the tokens' moments and the cache, and from moments to results.
+#pragma once
+
+#include "sums.cuh"
+#include "tile.cuh"
+
+namespace fastalign::cuda {
+
+// Leaves this warp's part of a reduction over the tile's columns in `of_warp`.
+template <class Combine>
+__device__ __forceinline__ void post(float (&of_warp)[kWarps][kTileTokens], int j, float value,
+                                     Combine combine) {
+  value = warp_reduce<Products::kAcross>(value, combine);
+  if (threadIdx.x % kLanes < Products::kAcross) {
+    of_warp[threadIdx.x / kLanes][Products::place() + j] = value;
+  }
+}
+
+template <class Combine>
+__device__ __forceinline__ float collect(const float (&of_warp)[kWarps][kTileTokens], int place,
+                                         Combine combine) {
+  float value = of_warp[0][place];
+#pragma unroll
+  for (int warp = 1; warp < kWarps; ++warp) value = combine(value, of_warp[warp][place]);
+  return value;
+}
+
+// Writes the tile's moments to `partials`, its targets to `moments`, and its part of the cache.
+template <class T, bool kExtras>
+__global__ void __launch_bounds__(kThreads, kResidentTiles<T>)
+    slab_forward_kernel(Rows rows, Slab slab, Matrix products, Cache cache, float* partials,
+                        float* moments) {
+  constexpr int kTokens = Products::kTokens, kColumns = Products::kColumns;
+  __shared__ float maxima[kWarps][kTileTokens], sums[kExtras ? 4 : 1][kWarps][kTileTokens];
+  __shared__ int targets[kTileTokens];
+  __shared__ float target_z[kTileTokens], tile_max[kTileTokens];
+  // The tanh is recovered from z, since keeping both would double the registers.
+  __shared__ float factors[kTileTokens], to_tanh[kTileTokens];
+  const int64_t count = rows.hidden.rows, token = staged_token();
+  const int first = Products::token();
+
+  Products::Chunks chunks;
+  Products::fetch(products, chunks);
+  if (threadIdx.x < kTileTokens) {
+    const float factor = token < count ? factor_of(rows, token) : 1;
+    targets[threadIdx.x] = token < count ? target_in(slab, rows, token) : -1;
+    factors[threadIdx.x] = factor;
+    to_tanh[threadIdx.x] = 1 / factor;
+  }
+  Products::Values values;
+  apply_head(rows, slab, chunks, values);
+  __syncthreads();
+
+#pragma unroll
+  for (int j = 0; j < kTokens; ++j) {
+    const int target = targets[Products::place() + j];
+    const float factor = factors[Products::place() + j];
+    float max = kLowest, total = 0;
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) {
+      values[i][j] *= factor;
+      total += values[i][j];  // a column beyond the slab holds 0
+    }
+    if (target >= 0 || !Products::has(products, kColumns - 1)) {
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i) {
+        const bool is_target = Products::column(i) == target;
+        if (is_target) target_z[Products::place() + j] = values[i][j];
+        if (is_target || !Products::has(products, i)) values[i][j] = -INFINITY;
+      }
+    }
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) max = fmaxf(max, values[i][j]);
+    post(maxima, j, max, Larger());
+    if constexpr (kExtras) post(sums[3], j, total, Add());
+  }
+  __syncthreads();
+  if (threadIdx.x < kTileTokens) tile_max[threadIdx.x] = collect(maxima, threadIdx.x, Larger());
+  __syncthreads();
+
+#pragma unroll
+  for (int j = 0; j < kTokens; ++j) {
+    Moments own = no_moments();
+    own.max = tile_max[Products::place() + j];
+    const float inverse = to_tanh[Products::place() + j];
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) {
+      const float z = values[i][j];
+      values[i][j] = add_column<kExtras>(own, z) * slope_of(rows, z * inverse);
+    }
+    post(sums[0], j, own.sum, Add());
+    if constexpr (kExtras) {
+      post(sums[1], j, own.weighted, Add());
+      post(sums[2], j, own.squares, Add());
+    }
+  }
+
+  const int64_t parked = cache.values.columns;
+  if (Products::is_wide<T>(cache.values)) {
+    Products::write<T>(cache.values, first, values);
+  } else if (first < parked) {
+#pragma unroll
+    for (int i = 0; i < kColumns; ++i) {
+      T* entry = Products::entry<T>(cache.values, i, first);
+#pragma unroll
+      for (int j = 0; j < kTokens; ++j) {
+        if (Products::has(products, i) && first + j < parked) entry[j] = T(values[i][j]);
+      }
+    }
+  }
+  __syncthreads();
+
+  const int place = threadIdx.x;
+  if (place >= kTileTokens || token >= count) return;
+  Moments tile = no_moments();
+  tile.max = tile_max[place];
+  tile.sum = collect(sums[0], place, Add());
+  if constexpr (kExtras) {
+    tile.weighted = collect(sums[1], place, Add());
+    tile.squares = collect(sums[2], place, Add());
+    tile.total = collect(sums[3], place, Add());
+  }
+  store_moments(tile, partials + blockIdx.y * kMomentRows * count + token, count);
+  if (targets[place] >= 0) moments[kTarget * count + token] = target_z[place];
+  if (token < parked) cache.maxima[blockIdx.y * parked + token] = tile.max;
+}
+
+// Folds every tile's moments into `moments`. A block takes a token for each lane, and its warps
+// share the tiles, since a small batch has many tiles and few tokens.
+__global__ void __launch_bounds__(kThreads)
+    merge_tiles_kernel(const float* partials, int tiles, int64_t count, float* moments) {
+  __shared__ float of_warp[kWarps][kMomentRows * kLanes];
+  const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes;
+  const int64_t token = int64_t{blockIdx.x} * kLanes + lane;
+  Moments merged = no_moments();
+  if (token < count) {
+#pragma unroll 4
+    for (int tile = warp; tile < tiles; tile += kWarps) {
+      merged = merge(merged, load_moments(partials + tile * kMomentRows * count + token, count));
+    }
+  }
+  store_moments(merged, &of_warp[warp][lane], kLanes);
+  __syncthreads();
+  if (warp > 0 || token >= count) return;
+  for (int other = 1; other < kWarps; ++other) {
+    merged = merge(merged, load_moments(&of_warp[other][lane], kLanes));
+  }
+  store_moments(merge(load_moments(moments + token, count), merged), moments + token, count);
+}
+
+__global__ void __launch_bounds__(kThreads)
+    finish_tokens_kernel(const float* moments, int64_t vocabulary, bool extras, Stats stats) {
+  const int64_t token = thread_in_grid();
+  if (token >= stats.count) return;
+  finish(load_moments(moments + token, stats.count), vocabulary, extras, stats, token);
+}
+
+}  // namespace fastalign::cuda

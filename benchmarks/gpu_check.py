@@ -38,7 +38,8 @@ _BUILD_SHARE, _TEST_SHARE = 0.3, 0.68
 _GRACE_SECONDS = 5
 _LOG_LINES = 150
 
-_TESTS = ("tests/gpu", "tests/suite", "tests/backends/cuda/test_kernels.py")
+# Triton compiles for each of the suite's random heads, so it gets only a few.
+_SUITE = ("tests/suite", "tests/backends/cuda/test_kernels.py", "--examples=6")
 _CASES = {"cuda": ("logprobs", "dpo-logits", "dpo-chat"), "cpu": ("tiny-logits", "tiny")}
 _PEERS = {"cuda": ("compiled", "liger-kernels", "cut-cross-entropy"), "cpu": ("naive",)}
 _PUBLISHED = (
@@ -90,18 +91,23 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
     _running.discard(process)
 
 
-def _test_arguments(device: str) -> list[str]:
-    arguments = ["-m", "pytest", "-q", "--tb=short", "--continue-on-collection-errors", *_TESTS]
+def _pytest(device: str) -> list[str]:
+    """The arguments that run the tests on every backend that takes `device`."""
+    arguments = ["-m", "pytest", "-q", "-rfEs", "--tb=short", "--continue-on-collection-errors"]
     if importlib.util.find_spec("pytest") is None:
         return arguments  # its failure says what is missing
     known = importlib.import_module("tests.targets").all_targets()
     targets = [t.id for t in known if t.device == "cuda"] if device == "cuda" else ["torch"]
-    arguments += [f"--target={name}" for name in targets]
-    # Most of the time goes to compiling Triton's kernels, and the largest test needs about 9 GiB.
-    if device == "cuda" and importlib.util.find_spec("xdist"):
-        fitting = torch.cuda.get_device_properties(0).total_memory // (9 << 30)
-        arguments += ["-n", str(min(len(os.sched_getaffinity(0)), fitting, 8)), "--dist=worksteal"]
-    return arguments
+    return [*arguments, *(f"--target={name}" for name in targets)]
+
+
+def _workers(device: str) -> list[str]:
+    """Most of the suite's time goes to compiling. The large tests need 12 GiB beside it."""
+    if device != "cuda" or importlib.util.find_spec("xdist") is None:
+        return []
+    fitting = ((torch.cuda.get_device_properties(0).total_memory >> 30) - 12) // 5
+    count = min(len(os.sched_getaffinity(0)), fitting, 12)
+    return ["-n", str(count), "--dist=worksteal"] if count > 1 else []
 
 
 def _steps(device: str, seconds: float, folder: Path) -> Iterator[Step]:
@@ -109,10 +115,14 @@ def _steps(device: str, seconds: float, folder: Path) -> Iterator[Step]:
     yield run("Build", ["setup.py", "build_ext", "--inplace"], start + _BUILD_SHARE * seconds)
 
     deadline = start + _TEST_SHARE * seconds
-    check = ThreadPoolExecutor().submit(run, "Backends", ["-m", "fastalign", "check"], deadline)
-    tests = run("Tests", _test_arguments(device), deadline)
-    yield check.result()
-    yield tests
+    together = {
+        "Backends": ["-m", "fastalign", "check"],
+        "Suite": [*_pytest(device), *_workers(device), *_SUITE],
+        "Streams, graphs and real sizes": [*_pytest(device), "tests/gpu"],
+    }
+    yield from ThreadPoolExecutor().map(
+        run, together, together.values(), itertools.repeat(deadline)
+    )
 
     # The peers come last, so that one that compiles slowly cannot cost fastalign's own figures.
     for title, peers in (("Benchmark", ("fastalign-cuda",)), ("Peers", _PEERS[device])):

@@ -93,8 +93,8 @@ def commands(monkeypatch, tmp_path):
 def test_one_report_in_under_eight_minutes(commands):
     assert gpu_check.main([]) == 0
     assert max(commands.deadlines.values()) < time.monotonic() + 8 * 60 - 20
-    assert [x for x in commands.arguments["Tests"] if "--target" in x] == ["--target=triton-gpu"]
-    paths = [x for x in commands.arguments["Tests"] if x.startswith("tests/")]
+    assert [x for x in commands.arguments["Suite"] if "--target" in x] == ["--target=triton-gpu"]
+    paths = [x for x in commands.arguments["Suite"] if x.startswith("tests/")]
     assert all((gpu_check.ROOT / path).exists() for path in paths)
     assert set(commands.arguments["Peers"][2:5]) < set(GPU_CASES)
     assert os.listdir() == ["gpu-report.md"]
@@ -103,11 +103,11 @@ def test_one_report_in_under_eight_minutes(commands):
     assert all(f"{title} said this" in report for title in commands.arguments)
 
 
-@pytest.mark.parametrize(("title", "status"), [("Tests", 1), ("Benchmark", 1), ("Peers", 0)])
+@pytest.mark.parametrize(("title", "status"), [("Suite", 1), ("Benchmark", 1), ("Peers", 0)])
 def test_only_the_peers_may_run_out_of_time(commands, title, status):
     commands.verdicts[title] = "out of time"
     assert gpu_check.main([]) == status
-    assert len(commands.arguments) == 5
+    assert len(commands.arguments) == 6
 
 
 def test_an_earlier_report_is_kept(commands):

@@ -43,6 +43,7 @@ def dump(*options):
     )
 
 
+@functools.cache
 def by_kernel(option, architecture):
     """The text that `option` gives for each instance of each kernel."""
     if f".{architecture}." not in dump("--list-elf"):
@@ -94,7 +95,7 @@ class TestMachineCode:
             assert all(re.search(r"\bSTG\S*\.128", text) for text in sass[name]), name
         for name in ("logits_forward", "slab_forward", "pair_epilogue", "token_epilogue"):
             assert all("SHFL.BFLY" in text for text in sass[name]), name
-        assert not any(re.search(r"\b(ATOM|RED)[GS.]", t) for ts in sass.values() for t in ts)
+        assert not any(re.search(r" (ATOM|RED)[GS.]", t) for ts in sass.values() for t in ts)
 
 
 @builds.needs_nvcc

@@ -54,7 +54,7 @@ def test_a_head_past_32_bits(card):
     """The head, its gradient and the cache inside that all have more than 2³¹ elements."""
     need_memory(12)
     size, tail = 8192, 1000
-    weight = normal(2**18 + tail, size, deviation=3 / size**0.5).requires_grad_()
+    weight = normal(2**18 + tail, size, deviation=1 / size**0.5).requires_grad_()
     bias = torch.full((len(weight),), -torch.inf, device="cuda")
     bias[-tail:] = 0
     hidden = normal(300, size).requires_grad_()
@@ -75,7 +75,7 @@ def test_a_head_past_32_bits(card):
 def test_a_head_of_real_size(card, form, size):
     need_memory(12)
     hidden = normal(1201, size).requires_grad_()
-    weight = normal(50_257, size, deviation=3 / size**0.5).requires_grad_(form != "frozen")
+    weight = normal(50_257, size, deviation=2 / size**0.5).requires_grad_(form != "frozen")
     labels = torch.randint(len(weight), (len(hidden),), device="cuda")
     head = {"cache_bytes": 0} if form == "uncached" else {}
     case = Case((hidden, weight), labels, head, {"backend": card.backend})

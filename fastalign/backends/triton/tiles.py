@@ -54,22 +54,20 @@ class Tiling(NamedTuple):
         return self.capped if capped else self.half
 
 
-# 99 KiB of shared memory, as on sm_89 and sm_120
-_SM_86 = Tiling(
+# 96 KiB of shared memory. sm_86, 89 and 120 have 99, and sm_80 has 163.
+_SM_80 = Tiling(
     row_warps=8,
-    half=Tile(128, 256, 32, warps=8, stages=4),
-    capped=Tile(128, 128, 64, warps=8, stages=3),
+    half=Tile(128, 256, 64, warps=8, stages=3),
+    capped=Tile(64, 256, 32, warps=8, stages=4),
     tf32=Tile(128, 128, 16, warps=8, stages=4),
     ieee=Tile(64, 128, 16, warps=8, stages=2),
 )
-# 163 KiB
-_SM_80 = _SM_86._replace(half=Tile(128, 256, 64, warps=8, stages=3))
-# 227 KiB, as on sm_100
-_SM_90 = _SM_86._replace(
+# 192 KiB of the 227 that sm_90 and sm_100 have
+_SM_90 = _SM_80._replace(
     half=Tile(128, 256, 64, warps=8, stages=4, descriptors=True),
     capped=Tile(128, 128, 64, warps=8, stages=4, descriptors=True),
 )
-# 64 KiB, and warps of 64 lanes
+# 48 KiB of 64, and warps of 64 lanes
 _GFX_942 = Tiling(
     row_warps=4,
     half=Tile(128, 256, 64, warps=8, stages=2),
@@ -78,10 +76,10 @@ _GFX_942 = Tiling(
     ieee=Tile(64, 128, 16, warps=4, stages=2),
 )
 
-_TABLE = {"sm_80": _SM_80, "sm_90": _SM_90, "sm_100": _SM_90, "sm_103": _SM_90, "gfx942": _GFX_942}
+_TABLE = {"sm_90": _SM_90, "sm_100": _SM_90, "sm_103": _SM_90, "gfx942": _GFX_942}
 
 
 def tiling_for(architecture: str) -> Tiling:
     """A card that is not in the table gets its vendor's entry with the least shared memory."""
-    default = _GFX_942._replace(tf32=None) if architecture.startswith("gfx") else _SM_86
+    default = _GFX_942._replace(tf32=None) if architecture.startswith("gfx") else _SM_80
     return _TABLE.get(architecture, default)

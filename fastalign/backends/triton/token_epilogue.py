@@ -200,6 +200,5 @@ def token_epilogue(rollouts: Rollouts, options: TokenOptions, out: TokenResults)
         len(rollouts.policy) // count,
         *out,
         *(int(x) if isinstance(x, int) else x for x in options),
-        num_warps=8,
         **AS_WRITTEN,
     )

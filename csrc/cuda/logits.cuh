@@ -90,9 +90,10 @@ class Row {
     for (int i = 0; i < kInFlight; ++i) {
       const int column = first + i * kSpacing<T>;
       widen<T>(chunks[i], values[i]);
-      if (!kChecked || is_dense(column - offset, span) || column >= columns_) continue;
+      if (kChecked && !is_dense(column - offset, span) && column < columns_) {
 #pragma unroll
-      for (int j = 0; j < kChunk<T>; ++j) values[i][j] = has(column + j) ? at(column + j) : 0;
+        for (int j = 0; j < kChunk<T>; ++j) values[i][j] = has(column + j) ? at(column + j) : 0;
+      }
     }
   }
 

@@ -52,6 +52,14 @@ def test_rows_at_every_alignment(cuda_target, dtype, steps, extra):
     assert memory[:, vocabulary:].isnan().all()
 
 
+@pytest.mark.parametrize("vocabulary", [17, STEP_BYTES // 2 + 1])
+def test_a_row_that_ends_with_its_allocation(cuda_target, vocabulary):
+    """ASan then sees a chunk that reaches past the row, which would not change any result."""
+    for offset in range(8):
+        memory = random_logits(cuda_target, 1, offset + vocabulary, torch.bfloat16)
+        assert_matches_float64(logits_case(cuda_target, memory[:, offset:], [3]))
+
+
 def test_strided_columns_over_several_steps(cuda_target):
     logits = random_logits(cuda_target, 3, STEP_BYTES + 5, torch.bfloat16)
     dense = logits_case(cuda_target, logits, [STEP_BYTES + 4, -100, 0])

@@ -7,13 +7,13 @@ from typing import Any
 
 from benchmarks.cases import Case
 from benchmarks.contenders import CONTENDERS
+from fastalign.diagnosis import markdown_table
 
 Results = dict[str, Any]
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, ["---"] * len(header), *rows]
-    return "\n".join(f"| {' | '.join(cells)} |" for cells in lines)
+    return markdown_table([header, *rows])
 
 
 def duration(seconds: float) -> str:

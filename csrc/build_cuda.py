@@ -51,9 +51,9 @@ class BuildError(RuntimeError):
 
 
 def find_nvcc() -> Path | None:
-    """The compiler under `CUDA_HOME` or `CUDA_PATH`, on `PATH`, or in the usual place."""
-    homes = filter(None, (os.environ.get("CUDA_HOME"), os.environ.get("CUDA_PATH")))
-    for candidate in (*(f"{home}/bin/nvcc" for home in homes), "nvcc", "/usr/local/cuda/bin/nvcc"):
+    """The compiler under `CUDA_HOME` or `CUDA_PATH` if set, else on `PATH` or /usr/local/cuda."""
+    home = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
+    for candidate in [f"{home}/bin/nvcc"] if home else ["nvcc", "/usr/local/cuda/bin/nvcc"]:
         if found := shutil.which(candidate):
             return Path(found)
     return None

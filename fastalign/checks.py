@@ -43,7 +43,7 @@ def check_allocated(name: str, tensor: Tensor) -> None:
     if tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0:
         raise RuntimeError(
             f"The memory of {name} has been freed, as FSDP does outside a module's own forward "
-            "and backward. Use fastalign.integrations.hf, or call the loss inside the head's forward."
+            "and backward. Use fastalign.integrations.hf, or call the loss in the head's forward."
         )
 
 

@@ -15,11 +15,13 @@ namespace {
 constexpr int kStrip = 6;                       // rows of C in registers
 constexpr int kPanel = kPanelVectors * kLanes;  // columns of C in registers
 constexpr int kGroup = 64;                      // columns of C in one task
-constexpr int kDepth = 512;                     // cells summed before C is touched
+constexpr int kDepth = 512;                     // the most cells summed before C is touched
 
 struct FloatCells {
   using Element = float;
   static constexpr int kElements = 1;
+  // Rounding grows with the length of a running sum, and float32 input is held to 1e-5.
+  static constexpr int kRun = kDepth / 2;
 
   static FASTALIGN_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return fma(a, b, c); }
 
@@ -39,7 +41,7 @@ struct FloatCells {
 #if defined(__AVX512BF16__)
 struct PairCells {
   using Element = BFloat16;
-  static constexpr int kElements = 2;
+  static constexpr int kElements = 2, kRun = kDepth;
 
   static FASTALIGN_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
     return _mm512_dpbf16_ps(c, __m512bh(a), __m512bh(b));
@@ -65,10 +67,11 @@ struct Strip {
   int64_t row_bytes, step_bytes;
 };
 
-// Memory to fetch during a matmul, which leaves the memory bus idle: `step_bytes` for each cell.
+// Memory to fetch during a matmul, which leaves the memory bus idle: for each of the tile's rows, a
+// run of `step_bytes` for each cell.
 struct Lookahead {
-  const void* data;
-  int64_t step_bytes;
+  uintptr_t address;
+  int64_t row_bytes, step_bytes;
 };
 
 // `depth` cells of B's panels, which are `panel_cells` apart.
@@ -97,17 +100,23 @@ void multiply_tile(const Strip& a, const float* b, int64_t depth, const Output& 
       if (c.add) __builtin_prefetch(c.data + r * c.stride + j * kLanes, 1, 2);
     }
   }
-  for (int64_t k = 0; k < depth; ++k) {
-    prefetch(ahead.data, k * ahead.step_bytes);
-    Vec columns[kVectors];
-#pragma GCC unroll 8
-    for (int j = 0; j < kVectors; ++j) columns[j] = load(b + k * kPanel + j * kLanes);
+  constexpr int kLineCells = kCacheLine / 4;
+  for (int64_t k = 0; k < depth;) {
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
-      const Vec cell = Vec(Bits{} + read<uint32_t>(a.data + k * a.step_bytes + r * a.row_bytes));
+      prefetch(reinterpret_cast<void*>(ahead.address), r * ahead.row_bytes + k * ahead.step_bytes);
+    }
+    for (const int64_t end = smaller(k + kLineCells, depth); k < end; ++k) {
+      Vec columns[kVectors];
 #pragma GCC unroll 8
-      for (int j = 0; j < kVectors; ++j) {
-        sums[r][j] = Cells::multiply_add(cell, columns[j], sums[r][j]);
+      for (int j = 0; j < kVectors; ++j) columns[j] = load(b + k * kPanel + j * kLanes);
+#pragma GCC unroll 8
+      for (int r = 0; r < kRows; ++r) {
+        const Vec cell = Vec(Bits{} + read<uint32_t>(a.data + k * a.step_bytes + r * a.row_bytes));
+#pragma GCC unroll 8
+        for (int j = 0; j < kVectors; ++j) {
+          sums[r][j] = Cells::multiply_add(cell, columns[j], sums[r][j]);
+        }
       }
     }
   }
@@ -198,7 +207,7 @@ template <class Cells, class T, class Finished>
 void multiply_rows(const T* a, int64_t stride, int64_t rows, int64_t elements, const float* panels,
                    int64_t columns, float* out, const Finished& finished) {
   const int64_t depth = blocks(elements, Cells::kElements);
-  const int64_t step = blocks(depth, blocks(depth, kDepth));
+  const int64_t step = blocks(depth, blocks(depth, Cells::kRun));
   for (int64_t k = 0; k < depth; k += step) {
     const Panels b = {panels + k * kPanel, depth * kPanel, smaller(step, depth - k)};
     const int64_t done = k * Cells::kElements, left = elements - done;
@@ -218,11 +227,13 @@ void multiply_rows(const T* a, int64_t stride, int64_t rows, int64_t elements, c
         }
         strip = {reinterpret_cast<const char*>(copy), sizeof copy[0], 4};
       }
-      // Over all the steps in k this fetches the rows that follow these.
-      const int64_t cell_bytes = kStrip * sizeof(T) * Cells::kElements;
-      const uintptr_t next = reinterpret_cast<uintptr_t>(a + r * stride) + kStrip * row_bytes;
-      multiply_strip<Cells>(strip, height, b, columns, {out + r * kGroup, kGroup, k > 0},
-                            {reinterpret_cast<const void*>(next + k * cell_bytes), cell_bytes});
+      // After the last strip comes the top of the next block, and then that of the next rows.
+      int64_t next = kStrip * stride;
+      if (r + kStrip >= rows)
+        next += k + step < depth ? step * Cells::kElements - (r + kStrip) * stride : -done;
+      const Lookahead ahead = {reinterpret_cast<uintptr_t>(from) + next * sizeof(T), row_bytes,
+                               sizeof(T) * Cells::kElements};
+      multiply_strip<Cells>(strip, height, b, columns, {out + r * kGroup, kGroup, k > 0}, ahead);
       if (k + step >= depth) finished(r, height);
     }
   }

@@ -223,9 +223,10 @@ class Slabs final : public SlabKernels {
           prefetch_range(weight.data, (next + fetched * weight.stride) * sizeof(T),
                          kGroup * sizeof(T));
         }
-        multiply_strip<Cells>({reinterpret_cast<const char*>(panel(token) + r), 4, 4 * kPanel},
-                              rows, b, units, {out + (token + r) * stride + unit, stride, true},
-                              {following + r * b.depth, 4 * rows});
+        multiply_strip<Cells>(
+            {reinterpret_cast<const char*>(panel(token) + r), 4, 4 * kPanel}, rows, b, units,
+            {out + (token + r) * stride + unit, stride, true},
+            {reinterpret_cast<uintptr_t>(following + r * b.depth), 4 * b.depth, 4});
       }
     }
   }

@@ -151,7 +151,7 @@ def raw_coefficients(
 
 
 def is_transposed(weight: Tensor) -> bool:
-    """Whether the head is stored as `[H, V]`. Its gradient then is too, or autograd would copy it."""
+    """Whether the head is stored as `[H, V]`. Autograd copies a gradient that is not."""
     return not weight.is_contiguous() and weight.T.is_contiguous()
 
 

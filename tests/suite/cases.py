@@ -107,7 +107,7 @@ def build(target, form, hidden, weight, labels, bias=None, *, dtype=torch.float3
 
 
 def with_logits(target, form, logits, labels, **options):
-    """A case whose raw logits are the given rows: each hidden state picks one column of the head."""
+    """A case whose raw logits are the given rows: each hidden state picks a column of the head."""
     logits = torch.as_tensor(logits, dtype=torch.float64)
     return build(target, form, torch.eye(len(logits)), logits.T.contiguous(), labels, **options)
 

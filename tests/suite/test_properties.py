@@ -62,7 +62,9 @@ def test_random_calls(target, pytestconfig):
         case = draw_case(draw, target, large=native)
         shape = case.labels.shape
         upstream = torch.randn(shape) * (torch.rand(shape) < draw.choice([0.5, 1]))
-        entropy = torch.randn(shape) * (upstream != 0) if draw.random() < 0.3 else None
+        # As small as a real entropy bonus. At equal weights a lone token's two gradients can
+        # cancel, and one rounding of a logit is then more than 1e-5 of what is left.
+        entropy = torch.randn(shape) * upstream / 10 if draw.random() < 0.3 else None
         try:
             assert_matches_float64(case, upstream=upstream, entropy_upstream=entropy)
         except AssertionError as error:

@@ -31,6 +31,13 @@ def _status_bytes(key: str) -> int:
     return int(found[1]) * 1024
 
 
+def resident_bytes() -> int:
+    """The process's size, without the free memory that the allocator has kept."""
+    gc.collect()
+    getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+    return _status_bytes("VmRSS")
+
+
 class PeakMemory:
     """Measures how far memory rises inside a `with` block. `bytes` is NaN where it cannot tell.
 
@@ -43,16 +50,14 @@ class PeakMemory:
         self._before: int | None = None
 
     def __enter__(self) -> PeakMemory:
-        gc.collect()
         reset = Path("/proc/self/clear_refs")
         if self._device == "cuda":
+            gc.collect()
             torch.cuda.reset_peak_memory_stats()
             self._before = torch.cuda.memory_allocated()
         elif reset.exists():
-            # Memory that the allocator kept from an earlier call would hide this call's.
-            getattr(ctypes.CDLL(None), "malloc_trim", int)(0)
+            self._before = resident_bytes()
             reset.write_text("5")
-            self._before = _status_bytes("VmRSS")
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fastalign as fa
-from benchmarks.meters import MIB, PeakMemory
+from benchmarks.meters import MIB, PeakMemory, resident_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 
@@ -61,6 +61,6 @@ def test_memory_stays_flat_over_a_thousand_changing_shapes():
                 loss.backward()
 
     steps(100)
-    with PeakMemory("cpu") as peak:
-        steps(1000)
-    assert peak.bytes < 16 * MIB
+    before = resident_bytes()
+    steps(1000)
+    assert resident_bytes() - before < 8 * MIB

@@ -261,7 +261,7 @@ def _backward(
     inputs, saved, needs = tensors[:5], list(tensors[5:]), ctx.options[-1]
     if grad_logprobs is None:
         grad_logprobs = torch.zeros_like(saved[0])
-    arguments = (*inputs, *ctx.options, saved, grad_logprobs, grad_entropy)
+    arguments: tuple[Any, ...] = (*inputs, *ctx.options, saved, grad_logprobs, grad_entropy)
     gradients = head_backward(*arguments)
     return *(x if needed else None for x, needed in zip(gradients, needs, strict=True)), *[
         None

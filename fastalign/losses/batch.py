@@ -60,7 +60,7 @@ class Batch:
     def stats(self, name: str, source: Source, outputs: Sequence[str] = ()) -> TokenStats:
         """The log-probs of the argument called `name`, and the fields that `outputs` names."""
         if not isinstance(source, TokenStats):
-            if self._is_logits(source):
+            if isinstance(source, LazyLogits) or self._is_logits(source):
                 return compute(name, source, self.tokens, outputs, self.tokens.targets.shape)
             source = TokenStats(source)
         fields = {}

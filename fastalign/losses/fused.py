@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -49,8 +49,10 @@ def scale_derivatives(ctx: Any, grad_total: Tensor | None, *_: None) -> tuple[Te
 class _Final(torch.autograd.Function):
     """Ties a derivative to the log-probs. As a constant, its own derivative would silently be 0."""
 
-    backward = staticmethod(refuse_second_derivative)
-
     @staticmethod
     def forward(ctx: Any, derivative: Tensor, logprobs: Tensor) -> Tensor:
         return derivative.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> NoReturn:
+        refuse_second_derivative()

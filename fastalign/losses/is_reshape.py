@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from fastalign.backends.token_epilogue import Rollouts
 from fastalign.checks import check_choice, check_number, check_tensor, readable
 from fastalign.logprobs.tokens import Common
 from fastalign.losses.batch import Batch, LossOutput, Source, check_normalizer
@@ -113,7 +114,9 @@ def is_reshape_loss(
     reshaped = ratios.reshape(power, log_cap)
     log_divisor = reshaped.log_mean if self_normalize else torch.zeros_like(one)
 
-    rollouts = rollouts._replace(reshape=torch.stack([power, log_cap, log_divisor]))
+    # Not `_replace`, which torch 2.8 cannot compile.
+    reshape = torch.stack([power, log_cap, log_divisor])
+    rollouts = Rollouts(*rollouts[:6], reshape, *rollouts[7:])
     loss, metrics = policy_loss(batch, rollouts, objective, normalizer, old_logprobs)
     metrics["is/gamma"] = power
     metrics["is/ess"] = reshaped.ess_share

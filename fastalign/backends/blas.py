@@ -52,7 +52,7 @@ def _probe(device: torch.device, dtype: torch.dtype, _settings: object) -> Suppo
 def support(device: torch.device, dtype: torch.dtype) -> Support:
     """Found by trying, since it depends on the version, the vendor, the card and the settings."""
     cuda = torch.backends.cuda
-    settings = (cuda.matmul.allow_fp16_accumulation, int(cuda.preferred_blas_library()))
+    settings = (cuda.matmul.allow_fp16_accumulation, str(cuda.preferred_blas_library()))
     return _probe(device, dtype, settings)
 
 

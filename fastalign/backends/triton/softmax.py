@@ -28,7 +28,7 @@ def load_rows(
     first: tl.tensor, stride: tl.tensor, mask: tl.tensor, count: tl.constexpr
 ) -> tl.tuple:
     """The entries at `first` in `count` rows of an array, in the order of the rows' enum."""
-    rows = ()
+    rows = ()  # type: tl.tuple
     for row in tl.static_range(count):
         rows += (tl.load(first + tl.cast(stride, tl.int64) * row, mask, other=0.0),)
     return rows

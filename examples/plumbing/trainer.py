@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Protocol
 
 import torch
-from accelerate import Accelerator, DistributedDataParallelKwargs
+from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch import Tensor
 from tqdm import tqdm
@@ -31,7 +31,7 @@ class Stateful(Protocol):
 
 
 class Trainer:
-    """Call `trainer.model` where a gradient is needed: it is the model, wrapped for DDP.
+    """Trains `model`. An objective calls it as `trainer.model`.
 
     Args:
         shown: The metrics for the progress bar and for the held-out report.
@@ -45,7 +45,6 @@ class Trainer:
             cpu=not torch.accelerator.is_available(),
             mixed_precision="no",  # the model autocasts by itself, also where it is not wrapped
             gradient_accumulation_steps=1,
-            kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=False)],
         )
         kind = accelerator.distributed_type.value
         if kind != "NO" and not kind.startswith("MULTI_"):
@@ -58,13 +57,18 @@ class Trainer:
         self.args, self.shown, self.keep = args, shown, keep
         self.process_group = torch.distributed.group.WORLD if self.processes > 1 else None
         self.device, self.run = accelerator.device, Run(args)
-        self.unwrapped, self.model = model, accelerator.prepare(model)
+        self.unwrapped, self.wrapped = model, accelerator.prepare(model)
         self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
         self.optimizer = torch.optim.AdamW(
             self.parameters.values(), args.lr, weight_decay=0.0, fused=True
         )
         self._logged: dict[str, list[tuple[float, float]]] = defaultdict(list)
         self._loss = 0.0
+
+    @property
+    def model(self) -> torch.nn.Module:
+        """DDP's wrapper is left out of evaluation, where the processes take unequal shares."""
+        return self.wrapped if torch.is_grad_enabled() else self.unwrapped
 
     def steps(
         self, train: list[Item], held_out: list[Item], evaluate: Callable[[list[Item]], None]
@@ -136,7 +140,7 @@ class Trainer:
         pieces = list(self._micro_batches(items, tensors))
         for number, (piece, parts) in enumerate(pieces, 1):
             sync = last and number == len(pieces)
-            with contextlib.nullcontext() if sync else self.accelerator.no_sync(self.model):
+            with contextlib.nullcontext() if sync else self.accelerator.no_sync(self.wrapped):
                 loss, metrics = objective(piece, normalizer=normalizer, **parts)
                 self.accelerator.backward(loss)
             self._loss += loss.item()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -115,8 +115,9 @@ def is_reshape_loss(
     log_divisor = reshaped.log_mean if self_normalize else torch.zeros_like(one)
 
     # Not `_replace`, which torch 2.8 cannot compile.
-    reshape = torch.stack([power, log_cap, log_divisor])
-    rollouts = Rollouts(*rollouts[:6], reshape, *rollouts[7:])
+    fields: dict[str, Any] = dict(zip(Rollouts._fields, rollouts, strict=True))
+    fields["reshape"] = torch.stack([power, log_cap, log_divisor])
+    rollouts = Rollouts(**fields)
     loss, metrics = policy_loss(batch, rollouts, objective, normalizer, old_logprobs)
     metrics["is/gamma"] = power
     metrics["is/ess"] = reshaped.ess_share

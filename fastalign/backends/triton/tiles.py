@@ -67,6 +67,8 @@ _SM_90 = _SM_80._replace(
     half=Tile(128, 256, 64, warps=8, stages=4, descriptors=True),
     capped=Tile(128, 128, 64, warps=8, stages=4, descriptors=True),
 )
+# With 256 columns Triton 3.9 spills.
+_SM_100 = _SM_90._replace(half=_SM_90.capped)
 # 48 KiB of 64, and warps of 64 lanes
 _GFX_942 = Tiling(
     row_warps=4,
@@ -76,7 +78,7 @@ _GFX_942 = Tiling(
     ieee=Tile(64, 128, 16, warps=4, stages=2),
 )
 
-_TABLE = {"sm_90": _SM_90, "sm_100": _SM_90, "sm_103": _SM_90, "gfx942": _GFX_942}
+_TABLE = {"sm_90": _SM_90, "sm_100": _SM_100, "sm_103": _SM_100, "gfx942": _GFX_942}
 
 
 def tiling_for(architecture: str) -> Tiling:

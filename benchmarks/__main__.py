@@ -39,7 +39,7 @@ def _parse() -> argparse.Namespace:
         "--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu"
     )
     parser.add_argument("--peers", nargs="*", choices=list(CONTENDERS)[1:], help="only these")
-    parser.add_argument("--rounds", type=int, default=7, help="timed turns of each contender")
+    parser.add_argument("--rounds", type=int, default=5, help="timed turns of each contender")
     parser.add_argument("--quick", action="store_true", help="try one setting of each peer")
     parser.add_argument("--vocabulary", type=int, help="replace each case's V")
     parser.add_argument("--output", type=Path, help="a new JSON file for the results")

@@ -31,6 +31,7 @@ class Contender:
         package: Must be installed.
         starts: Whether it takes "hidden" states, "logits" or both.
         environment: Variables for its process.
+        compiles: Whether its first step runs a compiler.
     """
 
     label: str
@@ -41,6 +42,7 @@ class Contender:
     devices: tuple[str, ...] = ("cpu", "cuda")
     losses: tuple[str, ...] = ("dpo", "grpo", "logprobs")
     environment: dict[str, str] = field(default_factory=dict)
+    compiles: bool = False
 
     def applies(self, case: Case, device: str) -> bool:
         start = "hidden" if case.hidden else "logits"
@@ -202,13 +204,16 @@ CONTENDERS = {
         "fastalign, cuda backend", _fastalign, {"cuda": ("cuda",)}, devices=_GPU
     ),
     "naive": Contender("naive PyTorch", _naive),
-    "compiled": Contender("live rows, compiled", _on_live_rows(compiled_scorer), _FORMS),
+    "compiled": Contender(
+        "live rows, compiled", _on_live_rows(compiled_scorer), _FORMS, compiles=True
+    ),
     "compiled-huge-pages": Contender(
         "live rows, compiled, huge pages",
         _on_live_rows(compiled_scorer),
         _FORMS,
         devices=("cpu",),
         environment={"THP_MEM_ALLOC_ENABLE": "1"},
+        compiles=True,
     ),
     "liger": Contender(
         "Liger",
@@ -217,6 +222,7 @@ CONTENDERS = {
         "liger_kernel",
         _HIDDEN,
         losses=("dpo", "grpo"),
+        compiles=True,
     ),
     "trl": Contender(
         "TRL, live rows",

@@ -25,7 +25,7 @@ AGREEMENT = {"bfloat16": 0.03, "float16": 0.01, "float32": 1e-3}
 _SAMPLE_SECONDS = 0.1
 #: A contender that is this many times slower than fastalign, and slow at all, is timed just once.
 _HOPELESS, _SLOW_SECONDS = 3, 2.0
-_EXIT_SECONDS = 10
+_LONG_SECONDS, _EXIT_SECONDS = 6, 10
 
 
 class _Runner:
@@ -41,10 +41,13 @@ class _Runner:
         contender, trials = CONTENDERS[name], []
         for setting in contender.settings.get(device, (None,))[: 1 if quick else None]:
             self.loss: Loss = contender.build(case, self.inputs, setting)
-            self.step()  # compiles, and fills the libraries' caches
-            self.clear()
-            with PeakMemory(device) as peak:
-                time = seconds(self.step, device)
+            # A first step is a warm-up, unless it is so long that only compiling could distort it.
+            for _ in range(2):
+                self.clear()
+                with PeakMemory(device) as peak:
+                    time = seconds(self.step, device)
+                if device == "cpu" and time > _LONG_SECONDS and not contender.compiles:
+                    break
             gradients = sum(leaf.nbytes for leaf in self.inputs.leaves)
             report = {"setting": setting, "extra_mib": max(peak.bytes - gradients, 0) / MIB}
             trials.append((time, self.loss, report, _fingerprint(self.value, self.inputs)))

@@ -17,6 +17,8 @@ from benchmarks.cases import Case
 from benchmarks.meters import seconds
 
 _TRIES = 5
+# A shared core reaches its peak only now and then, so many short bursts find it best.
+_BURSTS = 150
 
 
 class Rates(NamedTuple):
@@ -50,11 +52,11 @@ def measure_rates(case: Case, device: str) -> Rates:
     loops, threads = _loops(case.instruction_set), case.threads or torch.get_num_threads()
     loop = loops.multiply_bfloat16 if case.dtype == "bfloat16" else loops.multiply_float32
     loop.restype = ctypes.c_double
-    work = functools.partial(loop, ctypes.c_int64(50_000_000), threads)
+    work = functools.partial(loop, ctypes.c_int64(5_000_000), threads)
     address, count = ctypes.c_void_p(memory.data_ptr()), ctypes.c_int64(len(memory))
     read = functools.partial(loops.read_memory, address, count, threads)
     return Rates(
-        work() / min(seconds(work, device) for _ in range(_TRIES)),
+        work() / min(seconds(work, device) for _ in range(_BURSTS)),
         memory.nbytes / min(seconds(read, device) for _ in range(_TRIES)),
     )
 

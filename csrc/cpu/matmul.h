@@ -106,7 +106,8 @@ void multiply_tile(const Strip& a, const float* b, int64_t depth, const Output& 
     for (int r = 0; r < kRows; ++r) {
       prefetch(reinterpret_cast<void*>(ahead.address), r * ahead.row_bytes + k * ahead.step_bytes);
     }
-    for (const int64_t end = smaller(k + kLineCells, depth); k < end; ++k) {
+#pragma GCC unroll 4
+    for (int64_t end = smaller(k + kLineCells, depth); k < end; ++k) {
       Vec columns[kVectors];
 #pragma GCC unroll 8
       for (int j = 0; j < kVectors; ++j) columns[j] = load(b + k * kPanel + j * kLanes);

@@ -87,7 +87,7 @@ def _measure(case: cases.Case, options: argparse.Namespace) -> dict[str, Any]:
     return {
         "case": dataclasses.asdict(case),
         "rates": rates._asdict(),
-        "least_seconds": limits.least_seconds(case, rates),
+        "quick": options.quick,
         "contenders": results,
     }
 
@@ -116,6 +116,7 @@ def main() -> None:
                 print(f"{case.name} is left out: this processor lacks {case.instruction_set}")
                 continue
             results["cases"][case.name] = entry = {"group": group, **_measure(case, options)}
+            limits.settle(list(results["cases"].values()))
             print(f"\n{case.name}: {case.describe()}\n\n{tables.contenders(entry)}", flush=True)
             save()
     for name, measure in _EXTRAS.items():

@@ -27,7 +27,7 @@ class Contender:
 
     Attributes:
         build: Takes the case, its inputs and one of `settings`.
-        settings: Values of its main knob, by device. Each is tried, and the fastest is kept.
+        settings: Values of its main knob, by device. The fastest counts; the first usually is.
         package: Must be installed.
         starts: Whether it takes "hidden" states, "logits" or both.
         environment: Variables for its process.
@@ -195,7 +195,7 @@ def _naive(case: Case, inputs: Inputs, _: None) -> Loss:
     return _from_scorer(case, inputs, naive_logprobs, live_only=False)
 
 
-_FORMS = dict.fromkeys(("cpu", "cuda"), ("cross_entropy", "logsumexp"))
+_FORMS = dict.fromkeys(("cpu", "cuda"), ("logsumexp", "cross_entropy"))
 _GPU, _HIDDEN = ("cuda",), ("hidden",)
 
 CONTENDERS = {
@@ -218,7 +218,7 @@ CONTENDERS = {
     "liger": Contender(
         "Liger",
         _liger,
-        {"cpu": (1, 4), "cuda": (1, 4)},
+        {"cpu": (4, 1), "cuda": (1, 4)},
         "liger_kernel",
         _HIDDEN,
         losses=("dpo", "grpo"),
@@ -233,7 +233,7 @@ CONTENDERS = {
     "linear-cross-entropy": Contender(
         "F.linear_cross_entropy, live rows",
         _on_live_rows(linear_cross_entropy_scorer),
-        {"cpu": (256, 1024), "cuda": (1024, 4096)},
+        {"cpu": (1024, 256), "cuda": (1024, 4096)},
         starts=_HIDDEN,
     ),
     "liger-kernels": Contender(

@@ -9,7 +9,7 @@ import shlex
 import subprocess
 import tempfile
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -72,7 +72,8 @@ def work_of(case: Case) -> tuple[float, float]:
         return 2 * head * tokens * (forwards + 1), head * case.itemsize * forwards
     # The idle sequences come first, and so do the cached rows.
     idle = round(tokens * case.idle)
-    recomputed = max(tokens - max(case.hidden, idle), 0)
+    cached = 0 if case.head == "strided" else case.hidden
+    recomputed = max(tokens - max(cached, idle), 0)
     rows = tokens * forwards + 2 * (tokens - idle) + recomputed
     return 2 * head * rows, head * case.itemsize * (forwards + 2)
 
@@ -81,3 +82,15 @@ def least_seconds(case: Case, rates: Rates) -> float:
     """The time of whichever binds: arithmetic or memory."""
     operations, moved = work_of(case)
     return max(operations / rates.flops, moved / rates.bytes)
+
+
+def settle(entries: list[dict[str, Any]]) -> None:
+    """Sets each result's limit from the best rates that were measured for its kind of case."""
+
+    def kind(entry: dict[str, Any]) -> list[Any]:
+        return [entry["case"][key] for key in ("dtype", "threads", "instruction_set")]
+
+    for entry in entries:
+        alike = [other["rates"] for other in entries if kind(other) == kind(entry)]
+        entry["rates"] = {name: max(rates[name] for rates in alike) for name in Rates._fields}
+        entry["least_seconds"] = least_seconds(Case(**entry["case"]), Rates(**entry["rates"]))

@@ -6,7 +6,6 @@ import contextlib
 import math
 import multiprocessing
 import os
-import statistics
 import warnings
 from multiprocessing.connection import Connection
 from typing import Any
@@ -108,7 +107,7 @@ def _distance(found: list[list[float]], expected: list[list[float]]) -> float:
 def race(
     case: Case, names: list[str], device: str, rounds: int, quick: bool = False
 ) -> dict[str, dict[str, Any]]:
-    """Each contender's median seconds and extra memory, or its `error`. fastalign comes first."""
+    """Each contender's least seconds and extra memory, or its `error`. fastalign comes first."""
     context = multiprocessing.get_context("spawn")
     results: dict[str, dict[str, Any]] = {}
     pipes: dict[str, Connection] = {}
@@ -158,5 +157,5 @@ def race(
             process.kill()
     for result in results.values():
         if "samples" in result:
-            result["seconds"] = statistics.median(result["samples"])
+            result["seconds"] = min(result["samples"])  # other load only ever adds time
     return results

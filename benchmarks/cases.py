@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -134,8 +134,8 @@ class Inputs(NamedTuple):
         return [x for x in (self.hidden, self.weight) if x is not None and x.requires_grad]
 
 
-def make_inputs(case: Case, device: str) -> Inputs:
-    """The same tensors in every process.
+def make_inputs(case: Case, device: str, widened: bool = False) -> Inputs:
+    """The same values in every process; with `widened`, they are held in float32.
 
     The logits have unit variance: with sharper ones, the peers' own rounding would hide whether
     they compute the same loss.
@@ -163,10 +163,14 @@ def make_inputs(case: Case, device: str) -> Inputs:
     advantages = 0.5 + torch.randn(case.batch)
     advantages[: round(case.batch * case.idle)] = 0
 
-    if weight is not None:
-        weight.requires_grad_(case.head != "frozen")
-    tensors = (hidden.requires_grad_(), weight, reference_hidden, reference_weight)
-    return Inputs(*tensors, labels.to(device), advantages.to(device))
+    tensors: list[Any] = [hidden, weight, reference_hidden, reference_weight]
+    if widened:
+        tensors = [x if x is None else x.float() for x in tensors]
+    inputs = Inputs._make([*tensors, labels.to(device), advantages.to(device)])
+    inputs.hidden.requires_grad_()
+    if inputs.weight is not None:
+        inputs.weight.requires_grad_(case.head != "frozen")
+    return inputs
 
 
 def _normal(rows: int, columns: int, dtype: torch.dtype, device: str) -> Tensor:

@@ -31,7 +31,6 @@ class Contender:
         package: Must be installed.
         starts: Whether it takes "hidden" states, "logits" or both.
         environment: Variables for its process.
-        compiles: Whether its first step runs a compiler.
     """
 
     label: str
@@ -42,7 +41,6 @@ class Contender:
     devices: tuple[str, ...] = ("cpu", "cuda")
     losses: tuple[str, ...] = ("dpo", "grpo", "logprobs")
     environment: dict[str, str] = field(default_factory=dict)
-    compiles: bool = False
 
     def applies(self, case: Case, device: str) -> bool:
         start = "hidden" if case.hidden else "logits"
@@ -50,6 +48,10 @@ class Contender:
 
     def installed(self) -> bool:
         return importlib.util.find_spec(self.package) is not None
+
+
+def is_peer(name: str) -> bool:
+    return not name.startswith("fastalign")
 
 
 def _fastalign(case: Case, inputs: Inputs, backend: str | None) -> Loss:
@@ -204,16 +206,13 @@ CONTENDERS = {
         "fastalign, cuda backend", _fastalign, {"cuda": ("cuda",)}, devices=_GPU
     ),
     "naive": Contender("naive PyTorch", _naive),
-    "compiled": Contender(
-        "live rows, compiled", _on_live_rows(compiled_scorer), _FORMS, compiles=True
-    ),
+    "compiled": Contender("live rows, compiled", _on_live_rows(compiled_scorer), _FORMS),
     "compiled-huge-pages": Contender(
         "live rows, compiled, huge pages",
         _on_live_rows(compiled_scorer),
         _FORMS,
         devices=("cpu",),
         environment={"THP_MEM_ALLOC_ENABLE": "1"},
-        compiles=True,
     ),
     "liger": Contender(
         "Liger",
@@ -222,7 +221,6 @@ CONTENDERS = {
         "liger_kernel",
         _HIDDEN,
         losses=("dpo", "grpo"),
-        compiles=True,
     ),
     "trl": Contender(
         "TRL, live rows",

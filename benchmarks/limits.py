@@ -61,6 +61,17 @@ def measure_rates(case: Case, device: str) -> Rates:
     )
 
 
+@functools.cache
+def float32_is_faster(dtype: str, device: str) -> bool:
+    """Whether torch multiplies float32 much faster than `dtype`, for lack of its instructions."""
+
+    def least(name: str) -> float:
+        square = torch.ones(512, 512, device=device, dtype=getattr(torch, name))
+        return min(seconds(lambda: square @ square.T, device) for _ in range(_TRIES))
+
+    return dtype != "float32" and 1.5 * least("float32") < least(dtype)
+
+
 def work_of(case: Case) -> tuple[float, float]:
     """The operations of the matmuls that the schedule performs, and the bytes that must move."""
     tokens, forwards = case.live_tokens, 2 if case.loss == "dpo" else 1

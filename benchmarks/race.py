@@ -14,7 +14,8 @@ from unittest import mock
 import torch
 
 from benchmarks.cases import Case, Inputs, make_inputs
-from benchmarks.contenders import CONTENDERS, Loss
+from benchmarks.contenders import CONTENDERS, Loss, is_peer
+from benchmarks.limits import float32_is_faster
 from benchmarks.meters import MIB, PeakMemory, seconds
 from fastalign.backends import registry
 
@@ -22,33 +23,32 @@ from fastalign.backends import registry
 AGREEMENT = {"bfloat16": 0.03, "float16": 0.01, "float32": 1e-3}
 #: A short step is repeated until a sample takes this long.
 _SAMPLE_SECONDS = 0.1
-#: A contender that is this many times slower than fastalign, and slow at all, is timed just once.
-_HOPELESS, _SLOW_SECONDS = 3, 2.0
-_LONG_SECONDS, _EXIT_SECONDS = 6, 10
+#: A peer that takes this many times as long as another, and is slow at all, gets no further turns.
+_HOPELESS, _SLOW_SECONDS = 1.25, 4.0
+_EXIT_SECONDS = 10
 
 
 class _Runner:
     """A contender at its best setting, inside its own process."""
 
-    def __init__(self, name: str, case: Case, device: str, quick: bool) -> None:
+    def __init__(self, name: str, case: Case, device: str, quick: bool, widened: bool) -> None:
         warnings.simplefilter("ignore")
         if case.threads:
             torch.set_num_threads(case.threads)
         if case.instruction_set:
             registry.load("cpu").instruction_set = case.instruction_set  # type: ignore[union-attr]
-        self.device, self.inputs = device, make_inputs(case, device)
+        self.name, self.case, self.device = name, case, device
+        self.inputs = make_inputs(case, device, widened)
         contender, trials = CONTENDERS[name], []
         for setting in contender.settings.get(device, (None,))[: 1 if quick else None]:
             self.loss: Loss = contender.build(case, self.inputs, setting)
-            # A first step is a warm-up, unless it is so long that only compiling could distort it.
-            for _ in range(2):
+            time = math.inf
+            for _ in range(2):  # the first step also compiles, and loads code
                 self.clear()
                 with PeakMemory(device) as peak:
-                    time = seconds(self.step, device)
-                if device == "cpu" and time > _LONG_SECONDS and not contender.compiles:
-                    break
-            gradients = sum(leaf.nbytes for leaf in self.inputs.leaves)
-            report = {"setting": setting, "extra_mib": max(peak.bytes - gradients, 0) / MIB}
+                    time = min(time, seconds(self.step, device))
+            extra = max(peak.bytes - sum(leaf.nbytes for leaf in self.inputs.leaves), 0)
+            report = {"setting": setting, "widened": widened, "extra_mib": extra / MIB}
             trials.append((time, self.loss, report, _fingerprint(self.value, self.inputs)))
             self.clear()
         self.first_time, self.loss, self.report, self.fingerprint = min(trials, key=lambda t: t[0])
@@ -70,6 +70,12 @@ class _Runner:
             torch.cuda.empty_cache()
         return time
 
+    def widened_fingerprint(self) -> list[list[float]]:
+        inputs = make_inputs(self.case, self.device, widened=True)
+        loss = CONTENDERS[self.name].build(self.case, inputs, self.report["setting"])()
+        loss.backward()
+        return _fingerprint(loss, inputs)
+
 
 def _fingerprint(loss: torch.Tensor, inputs: Inputs) -> list[list[float]]:
     """The loss, and each gradient's product with one random vector."""
@@ -82,12 +88,13 @@ def _fingerprint(loss: torch.Tensor, inputs: Inputs) -> list[list[float]]:
     return found
 
 
-def _serve(pipe: Connection, name: str, case: Case, device: str, quick: bool) -> None:
+def _serve(pipe: Connection, *arguments: Any) -> None:
+    """Sends the first results, then calls each method that is asked for by name."""
     try:
-        runner = _Runner(name, case, device, quick)
+        runner = _Runner(*arguments)
         pipe.send((runner.report, runner.fingerprint, runner.first_time))
-        while pipe.recv():
-            pipe.send(runner.sample())
+        while method := pipe.recv():
+            pipe.send(getattr(runner, method)())
     except Exception as error:
         pipe.send(f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}")
 
@@ -104,6 +111,15 @@ def _distance(found: list[list[float]], expected: list[list[float]]) -> float:
     return torch.stack([(a - b).norm() / b.norm() for a, b in pairs]).max().item()
 
 
+def _hopeless(times: dict[str, float]) -> list[str]:
+    """The peers that further turns would only make the run longer for."""
+    peers = {name: time for name, time in times.items() if is_peer(name)}
+    pace = min(
+        (t for name, t in peers.items() if not CONTENDERS[name].environment), default=math.inf
+    )
+    return [name for name, time in peers.items() if time > max(_HOPELESS * pace, _SLOW_SECONDS)]
+
+
 def race(
     case: Case, names: list[str], device: str, rounds: int, quick: bool = False
 ) -> dict[str, dict[str, Any]]:
@@ -111,14 +127,21 @@ def race(
     context = multiprocessing.get_context("spawn")
     results: dict[str, dict[str, Any]] = {}
     pipes: dict[str, Connection] = {}
-    processes, expected, pace = [], None, math.inf
+    processes, expected = {}, None
+    widen = case.hidden > 0 and float32_is_faster(case.dtype, device)
+
+    def retire(name: str) -> None:
+        with contextlib.suppress(OSError):
+            pipes.pop(name).send(False)
+        processes[name].join()
+
     try:
         for name in names:
             pipe, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(theirs, name, case, device, quick))
+            arguments = (theirs, name, case, device, quick, widen and is_peer(name))
+            processes[name] = context.Process(target=_serve, args=arguments)
             with mock.patch.dict(os.environ, CONTENDERS[name].environment):
-                process.start()
-            processes.append(process)
+                processes[name].start()
             theirs.close()
             if isinstance(reply := _receive(pipe), str):
                 if expected is None:
@@ -126,23 +149,24 @@ def race(
                 results[name] = {"error": reply}
                 continue
             report, fingerprint, time = reply
-            if expected is None:
-                expected, pace = fingerprint, time
+            expected = expected or fingerprint
             distance = _distance(fingerprint, expected)
-            results[name] = {**report, "distance": distance, "samples": []}
+            results[name] = {**report, "distance": distance, "samples": [time]}
+            pipes[name] = pipe
+            if is_peer(name) and distance > AGREEMENT[case.dtype]:
+                # If it agrees in float32, it computes the same loss and only rounds more.
+                pipe.send("widened_fingerprint")
+                if not isinstance(reply := _receive(pipe), str):
+                    distance = _distance(reply, expected)
             if not distance <= AGREEMENT[case.dtype]:
                 results[name] = {"error": f"disagrees with fastalign by {distance:.1%}"}
-            elif time > max(_HOPELESS * pace, _SLOW_SECONDS):
-                results[name]["samples"].append(time)
-            else:
-                pipes[name] = pipe
-                continue
-            pipe.send(False)
-            process.join()
+                retire(name)
+            for peer in _hopeless({peer: results[peer]["samples"][0] for peer in pipes}):
+                retire(peer)
         # Taking turns exposes every contender to the same drift of the machine.
         for _ in range(rounds):
             for name, pipe in list(pipes.items()):
-                pipe.send(True)
+                pipe.send("sample")
                 if isinstance(reply := _receive(pipe), str):
                     results[name] = {"error": reply}
                     del pipes[name]
@@ -152,7 +176,7 @@ def race(
         for pipe in pipes.values():
             with contextlib.suppress(OSError):
                 pipe.send(False)
-        for process in processes:
+        for process in processes.values():
             process.join(_EXIT_SECONDS)
             process.kill()
     for result in results.values():

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from benchmarks.cases import Case
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS, is_peer
 from fastalign.diagnosis import markdown_table
 
 Results = dict[str, Any]
@@ -35,7 +35,7 @@ def _speed_up(entry: Results, *, huge_pages: bool) -> str:
     times = [
         result["seconds"]
         for name, result in results.items()
-        if not name.startswith("fastalign") and (huge_pages or not CONTENDERS[name].environment)
+        if is_peer(name) and (huge_pages or not CONTENDERS[name].environment)
     ]
     return f"{min(times) / results['fastalign']['seconds']:.2f}×" if times else ""
 
@@ -51,7 +51,8 @@ def contenders(entry: Results) -> str:
         if "error" in result:
             rows.append([CONTENDERS[name].label, result["error"], "", "", ""])
             continue
-        time, setting = result["seconds"], str(result["setting"] or "")
+        time, choices = result["seconds"], (result["setting"], result["widened"] and "in float32")
+        setting = ", ".join(str(choice) for choice in choices if choice)
         memory = f"{result['extra_mib']:,.0f} MiB"
         rows.append(
             [CONTENDERS[name].label, duration(time), f"{time / ours:.2f}×", memory, setting]
@@ -138,9 +139,9 @@ def accuracy(results: Results) -> str:
 def trainer(results: Results) -> str:
     """A whole training step."""
     return _table(
-        ["TRL's `DPOTrainer`", "Time of a step", "Peak memory above the loaded models"],
+        ["TRL's `DPOTrainer`", "Type", "Time of a step", "Peak memory above the loaded models"],
         (
-            [name, duration(found["seconds"]), f"{found['peak_mib']:,.0f} MiB"]
+            [name, found["dtype"], duration(found["seconds"]), f"{found['peak_mib']:,.0f} MiB"]
             for name, found in results["trainer"].items()
         ),
     )

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from benchmarks import real_model
+from benchmarks.limits import float32_is_faster
 from benchmarks.meters import MIB, PeakMemory
 
 PAIRS, PROMPT_TOKENS, COMPLETION_TOKENS, STEPS = 4, 192, 64, 5
@@ -33,7 +34,7 @@ def _pairs(tokenizer: Any) -> list[dict[str, str]]:
     ]
 
 
-def _train(patched: bool, device: str) -> dict[str, float]:
+def _train(patched: bool, device: str, dtype: str) -> dict[str, float]:
     from datasets import Dataset
     from transformers import PrinterCallback, TrainerCallback
     from trl import DPOConfig, DPOTrainer
@@ -48,13 +49,14 @@ def _train(patched: bool, device: str) -> dict[str, float]:
                 torch.cuda.synchronize()
             ends.append(time.perf_counter())
 
-    model, tokenizer = real_model.load(torch.bfloat16, device)
-    reference, _ = real_model.load(torch.bfloat16, device)
+    model, tokenizer = real_model.load(getattr(torch, dtype), device)
+    reference, _ = real_model.load(getattr(torch, dtype), device)
     with tempfile.TemporaryDirectory() as folder:
         config = DPOConfig(
             folder,
             per_device_train_batch_size=PAIRS,
             max_steps=STEPS,
+            bf16=dtype == "bfloat16",
             use_cpu=device == "cpu",
             save_strategy="no",
             report_to="none",
@@ -74,11 +76,13 @@ def _train(patched: bool, device: str) -> dict[str, float]:
     return {"seconds": statistics.median(steps), "peak_mib": peak.bytes / MIB, "loss": loss}
 
 
-def measure_trainer(device: str) -> dict[str, dict[str, float]]:
+def measure_trainer(device: str) -> dict[str, dict[str, Any]]:
     """The median step after the first, and how far memory rises in training, in a process each."""
+    dtype = "float32" if float32_is_faster("bfloat16", device) else "bfloat16"
     found = {}
     for name in ("stock", "patched"):
         context = multiprocessing.get_context("spawn")
         with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
-            found[name] = pool.submit(_train, name == "patched", device).result()
+            figures = pool.submit(_train, name == "patched", device, dtype).result()
+        found[name] = {"dtype": dtype, **figures}
     return found

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from benchmarks import limits, race
 from benchmarks.cases import Case, make_inputs
@@ -12,8 +13,8 @@ DPO = Case("small", "dpo", 4, 8, 0.5, 16, 100, "float32")
 CASES = [DPO, replace(DPO, loss="grpo"), replace(DPO, loss="logprobs"), replace(DPO, hidden=0)]
 
 
-def fingerprint(name, case, scale=1):
-    contender, inputs = CONTENDERS[name], make_inputs(case, "cpu")
+def fingerprint(name, case, scale=1, widened=False):
+    contender, inputs = CONTENDERS[name], make_inputs(case, "cpu", widened)
     loss = contender.build(case, inputs, contender.settings.get("cpu", (None,))[0])()
     (loss * scale).backward()
     return race._fingerprint(loss, inputs)
@@ -25,6 +26,20 @@ def test_peers_agree(name, case):
     assert race._distance(fingerprint(name, case), fingerprint("fastalign", case)) < 1e-5
 
 
+def test_a_widened_peer_gets_the_same_values():
+    case = replace(DPO, dtype="bfloat16", head="strided")
+    assert [x.dtype for x in make_inputs(case, "cpu", True).leaves] == [torch.float32] * 2
+    ours, theirs = fingerprint("fastalign", case), fingerprint("naive", case, widened=True)
+    assert theirs[0] == pytest.approx(ours[0], rel=1e-5)
+    assert race._distance(theirs, ours) < 2**-7
+
+
+def test_only_peers_far_behind_another_peer_lose_their_turns():
+    times = {"fastalign": 5, "naive": 30, "compiled": 10, "compiled-huge-pages": 7, "trl": 11}
+    assert race._hopeless(times) == ["naive"]
+    assert race._hopeless({name: time / 10 for name, time in times.items()}) == []
+
+
 def test_a_wrong_gradient_with_the_right_loss_disagrees():
     distance = race._distance(fingerprint("naive", DPO, 1.05), fingerprint("fastalign", DPO))
     assert distance > max(race.AGREEMENT.values())
@@ -32,7 +47,7 @@ def test_a_wrong_gradient_with_the_right_loss_disagrees():
 
 def test_a_race_reports_each_contender_or_its_error():
     results = race.race(DPO, ["fastalign", "naive", "flash-attn"], "cpu", rounds=2)
-    assert [len(results[name]["samples"]) for name in ("fastalign", "naive")] == [2, 2]
+    assert [len(results[name]["samples"]) for name in ("fastalign", "naive")] == [3, 3]
     assert list(results["flash-attn"]) == ["error"]
 
 

@@ -100,27 +100,34 @@ void multiply_tile(const Strip& a, const float* b, int64_t depth, const Output& 
       if (c.add) __builtin_prefetch(c.data + r * c.stride + j * kLanes, 1, 2);
     }
   }
+  const char* cells = a.data;
+  const int64_t row_bytes = a.row_bytes, step_bytes = a.step_bytes;
+  const auto step = [&]() FASTALIGN_INLINE_LAMBDA {
+    Vec columns[kVectors];
+#pragma GCC unroll 8
+    for (int j = 0; j < kVectors; ++j) columns[j] = load(b + j * kLanes);
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+      const Vec cell = Vec(Bits{} + read<uint32_t>(cells + r * row_bytes));
+#pragma GCC unroll 8
+      for (int j = 0; j < kVectors; ++j) {
+        sums[r][j] = Cells::multiply_add(cell, columns[j], sums[r][j]);
+      }
+    }
+    b += kPanel;
+    cells += step_bytes;
+  };
   constexpr int kLineCells = kCacheLine / 4;
-  for (int64_t k = 0; k < depth;) {
+  int64_t k = 0;
+  for (; k + kLineCells <= depth; k += kLineCells) {
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) {
       prefetch(reinterpret_cast<void*>(ahead.address), r * ahead.row_bytes + k * ahead.step_bytes);
     }
 #pragma GCC unroll 4
-    for (int64_t end = smaller(k + kLineCells, depth); k < end; ++k) {
-      Vec columns[kVectors];
-#pragma GCC unroll 8
-      for (int j = 0; j < kVectors; ++j) columns[j] = load(b + k * kPanel + j * kLanes);
-#pragma GCC unroll 8
-      for (int r = 0; r < kRows; ++r) {
-        const Vec cell = Vec(Bits{} + read<uint32_t>(a.data + k * a.step_bytes + r * a.row_bytes));
-#pragma GCC unroll 8
-        for (int j = 0; j < kVectors; ++j) {
-          sums[r][j] = Cells::multiply_add(cell, columns[j], sums[r][j]);
-        }
-      }
-    }
+    for (int i = 0; i < kLineCells; ++i) step();
   }
+  for (; k < depth; ++k) step();
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 8
@@ -187,6 +194,17 @@ void pack_columns(const T* from, int64_t stride, int64_t rows, int64_t elements,
   }
 }
 
+// Writes a row of `elements` as cells, in whole vectors.
+template <class Cells, class T>
+FASTALIGN_INLINE void to_cells(const T* from, int64_t elements, float* to) {
+  constexpr int kCount = kLanes * Cells::kElements;
+#pragma GCC unroll 4
+  for (; elements >= kCount; elements -= kCount, from += kCount, to += kLanes) {
+    store(to, Cells::from_row(from, kCount));
+  }
+  if (elements > 0) store(to, Cells::from_row(from, elements));
+}
+
 // Copies `rows` rows of a buffer [][kGroup] to rows of any type.
 template <class T>
 FASTALIGN_INLINE void write_rows(const float* from, int64_t rows, int64_t columns, T* to,
@@ -221,10 +239,7 @@ void multiply_rows(const T* a, int64_t stride, int64_t rows, int64_t elements, c
       alignas(64) float copy[kStrip][kDepth];
       if (!in_place) {
         for (int64_t i = 0; i < height; ++i) {
-          for (int64_t cell = 0; cell < b.depth; cell += kLanes) {
-            const int64_t offset = cell * Cells::kElements;
-            store(&copy[i][cell], Cells::from_row(from + i * stride + offset, left - offset));
-          }
+          to_cells<Cells>(from + i * stride, smaller(left, b.depth * Cells::kElements), copy[i]);
         }
         strip = {reinterpret_cast<const char*>(copy), sizeof copy[0], 4};
       }

@@ -91,7 +91,7 @@ _CPU = {
         Case("tiny", "dpo", 2, 4, 1.0, 16, 64, peers=("naive", "compiled")),
         Case("tiny-logits", "dpo", 2, 4, 1.0, 0, 64, peers=("naive", "compiled")),
     ],
-    "tokens": _sweep(_CHAT, (64, 512), ("naive", "compiled", "liger", "trl")),
+    "tokens": _sweep(_CHAT, (64, 128, 512), ("naive", "compiled", "liger", "trl")),
 }
 
 _CHAT_7B = Case("dpo-chat", "dpo", 8, 2048, 0.25, 4096, 128_256)

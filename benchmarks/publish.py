@@ -49,7 +49,10 @@ def _plot_headline(pyplot: Any, results: Results) -> None:
         axis.margins(x=0.2)
         axis.spines[["top", "right", "bottom"]].set_visible(False)
     shape = Case(**entry["case"]).describe()
-    figure.suptitle(f"DPO forward + backward: {shape}\n{results['hardware']}", fontsize=11)
+    machine = results["hardware"]
+    if any(result["widened"] for _, result in ranked):
+        machine += "; the peers run in float32, which is faster there"
+    figure.suptitle(f"DPO forward + backward: {shape}\n{machine}", fontsize=11)
     figure.savefig(FOLDER / "time.png", dpi=110)
 
 

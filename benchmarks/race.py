@@ -8,6 +8,7 @@ import multiprocessing
 import os
 import warnings
 from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
 from typing import Any
 from unittest import mock
 
@@ -127,7 +128,8 @@ def race(
     context = multiprocessing.get_context("spawn")
     results: dict[str, dict[str, Any]] = {}
     pipes: dict[str, Connection] = {}
-    processes, expected = {}, None
+    processes: dict[str, BaseProcess] = {}
+    expected = None
     widen = case.hidden > 0 and float32_is_faster(case.dtype, device)
 
     def retire(name: str) -> None:

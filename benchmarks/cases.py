@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -142,16 +142,18 @@ def make_inputs(case: Case, device: str, widened: bool = False) -> Inputs:
     """
     torch.manual_seed(0)
     dtype = getattr(torch, case.dtype)
+    held = torch.float32 if widened else dtype
     shape = (case.batch, case.length)
     hidden = _normal(case.batch * case.length, case.hidden or case.vocabulary, dtype, device)
-    hidden = hidden.view(*shape, -1).detach()
+    hidden = hidden.view(*shape, -1).to(held).detach()
     weight = None
     if case.hidden:
         weight = _normal(case.vocabulary, case.hidden, dtype, device).mul_(case.hidden**-0.5)
+        weight = weight.to(held)
         if case.head == "strided":
             weight = weight.T.contiguous().T
     has_reference = case.loss == "dpo"
-    reference_hidden = hidden * 0.9 if has_reference else hidden
+    reference_hidden = (hidden.to(dtype) * 0.9).to(held) if has_reference else hidden
     reference_weight = weight.clone() if has_reference and weight is not None else weight
 
     # Each sequence is a prompt, a completion, then padding.
@@ -163,14 +165,10 @@ def make_inputs(case: Case, device: str, widened: bool = False) -> Inputs:
     advantages = 0.5 + torch.randn(case.batch)
     advantages[: round(case.batch * case.idle)] = 0
 
-    tensors: list[Any] = [hidden, weight, reference_hidden, reference_weight]
-    if widened:
-        tensors = [x if x is None else x.float() for x in tensors]
-    inputs = Inputs._make([*tensors, labels.to(device), advantages.to(device)])
-    inputs.hidden.requires_grad_()
-    if inputs.weight is not None:
-        inputs.weight.requires_grad_(case.head != "frozen")
-    return inputs
+    if weight is not None:
+        weight.requires_grad_(case.head != "frozen")
+    tensors = (hidden.requires_grad_(), weight, reference_hidden, reference_weight)
+    return Inputs(*tensors, labels.to(device), advantages.to(device))
 
 
 def _normal(rows: int, columns: int, dtype: torch.dtype, device: str) -> Tensor:

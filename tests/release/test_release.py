@@ -1,0 +1,87 @@
+"""A program written against a release, and what it stored, keep working."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+import fastalign as fa
+from tests.release import record
+
+RELEASE = Path(__file__).parent / "f131e67"
+SIGNATURES = json.loads((RELEASE / "signatures.json").read_text())
+RESULTS = json.loads((RELEASE / "results.json").read_text())
+
+
+def breaks(released, now):
+    """Why a call that suits the `released` parameters may not suit those of `now`."""
+    by_position = [p for p in released if p[1].startswith(("POSITIONAL", "VAR_POSITIONAL"))]
+    if now[: len(by_position)] != by_position:
+        yield "the positional parameters changed"
+    yield from (f"{p} is gone or changed" for p in released if p not in now)
+    for name, kind, default in (p for p in now if p not in released):
+        if default is None and not kind.startswith("VAR"):
+            yield f"{name} is new and required"
+
+
+def test_every_name_signature_and_default_holds():
+    now = record.signatures()
+    assert not set(SIGNATURES) - set(now)
+    assert not [(name, why) for name, old in SIGNATURES.items() for why in breaks(old, now[name])]
+
+
+@pytest.mark.parametrize(
+    "changed",
+    [
+        lambda b, a=1, *, c=2: None,
+        lambda a, b=1, *, c=3: None,
+        lambda a, b=1: None,
+        lambda a, b=1, *, c=2, d: None,
+        lambda a, d=0, b=1, *, c=2: None,
+    ],
+)
+def test_a_changed_signature_is_seen(changed):
+    released = record.parameters(lambda a, b=1, *, c=2: None)
+    assert not list(breaks(released, record.parameters(lambda a, b=1, e=0, *, d=0, c=2: None)))
+    assert list(breaks(released, record.parameters(changed)))
+
+
+@pytest.mark.parametrize("name", RESULTS)
+@pytest.mark.parametrize(("dtype", "error"), [(torch.float64, 1e-9), (torch.float32, 2e-4)])
+def test_every_metric_key_and_value_holds(name, dtype, error):
+    """float64 runs the plain objectives, and float32 the fused ones."""
+    found = record.result(record.calls()[name], dtype)
+    assert {key: found.get(key) for key in RESULTS[name]} == pytest.approx(
+        RESULTS[name], rel=error, abs=error
+    )
+
+
+@pytest.mark.parametrize("seen", range(len(record.BASELINE_BATCHES)))
+def test_a_saved_moving_baseline_carries_on(seen):
+    uninterrupted, resumed = fa.signals.MovingBaseline(0.9), fa.signals.MovingBaseline()
+    resumed.load_state_dict(torch.load(RELEASE / "moving_baseline.pt")[seen])
+    for index, rewards in enumerate(map(torch.tensor, record.BASELINE_BATCHES)):
+        expected = uninterrupted(rewards)
+        if index >= seen:
+            torch.testing.assert_close(resumed(rewards), expected)
+    assert resumed.state_dict() == {"decay": 0.9, "value": pytest.approx(2.4625)}
+
+
+def test_the_check_command_keeps_its_flags_table_and_status():
+    def check(*flags):
+        command = [sys.executable, "-m", "fastalign", "check", *flags]
+        return subprocess.run(command, capture_output=True, text=True)
+
+    done = check("--backend", "torch", "--backend", "cpu", "--device", "cpu", "--device", "cpu")
+    header, _, *rows = (
+        [cell.strip() for cell in line.split("|")[1:-1]]
+        for line in done.stdout.splitlines()
+        if line.startswith("|")
+    )
+    assert done.returncode == 0
+    assert header == ["Backend", "Device", "Type", "Value error", "Gradient error", "Result"]
+    assert {(row[0], row[5]) for row in rows} == {("torch", "ok"), ("cpu", "ok")}
+    assert check("--backend", "triton", "--backend", "cuda", "--device", "cpu").returncode == 1

@@ -28,7 +28,7 @@ import torch
 from benchmarks import limits, tables
 from benchmarks.cases import Case
 from benchmarks.contenders import CONTENDERS
-from fastalign.diagnosis import markdown_table
+from fastalign.backends.verify.report import markdown_table
 
 ROOT = Path(__file__).resolve().parents[1]
 

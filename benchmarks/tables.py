@@ -7,7 +7,7 @@ from typing import Any
 
 from benchmarks.cases import Case
 from benchmarks.contenders import CONTENDERS, is_peer
-from fastalign.diagnosis import markdown_table
+from fastalign.backends.verify.report import markdown_table
 
 Results = dict[str, Any]
 

@@ -3,16 +3,16 @@
 from fastalign import signals
 from fastalign.logprobs.lazy import LazyLogits
 from fastalign.logprobs.stats import TokenStats, token_logprobs, token_stats
-from fastalign.losses.batch import LossOutput
-from fastalign.losses.beta import DynamicBeta
-from fastalign.losses.dpo import dpo_loss
-from fastalign.losses.grpo import grpo_loss
-from fastalign.losses.is_reshape import is_reshape_loss
-from fastalign.losses.kto import kto_loss
-from fastalign.losses.ppo import ppo_loss, ppo_value_loss
-from fastalign.losses.reference_free import cpo_loss, orpo_loss, simpo_loss
-from fastalign.losses.reinforce import reinforce_loss
-from fastalign.losses.reward import reward_loss
+from fastalign.losses.common.batch import LossOutput
+from fastalign.losses.policy.grpo import grpo_loss
+from fastalign.losses.policy.is_reshape import is_reshape_loss
+from fastalign.losses.policy.ppo import ppo_loss, ppo_value_loss
+from fastalign.losses.policy.reinforce import reinforce_loss
+from fastalign.losses.preference.beta import DynamicBeta
+from fastalign.losses.preference.dpo import dpo_loss
+from fastalign.losses.preference.kto import kto_loss
+from fastalign.losses.preference.reference_free import cpo_loss, orpo_loss, simpo_loss
+from fastalign.losses.preference.reward import reward_loss
 from fastalign.losses.sft import sft_loss
 from fastalign.signals import adaptive_gamma, transform_rewards
 

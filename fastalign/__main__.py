@@ -8,8 +8,9 @@ from collections.abc import Sequence
 
 import torch
 
-from fastalign import diagnosis
+from fastalign import __version__
 from fastalign.backends.registry import NAMES
+from fastalign.backends.verify import report
 
 
 def _device(text: str) -> torch.device:
@@ -45,14 +46,14 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     options = parser.parse_args(arguments)
 
-    devices = list(dict.fromkeys(options.device or diagnosis.default_devices()))
-    print(diagnosis.environment(devices), end="\n\n", flush=True)
+    devices = list(dict.fromkeys(options.device or report.default_devices()))
+    print(report.environment(__version__, devices), end="\n\n", flush=True)
     results = [
         result
         for name in dict.fromkeys(options.backend or NAMES)
-        for result in diagnosis.examine(name, devices)
+        for result in report.examine(name, devices)
     ]
-    print(diagnosis.table(results))
+    print(report.table(results))
     required = options.backend is not None
     return int(any(result.failures or (required and result.refusal) for result in results))
 

@@ -14,13 +14,13 @@ PACKAGE = Path(fa.__file__).parent
 
 #: What each layer may import besides itself.
 LAYERS = {
-    "checks": set(),
-    "packing": {"checks"},
+    "arguments": set(),
+    "sequences": {"arguments"},
     "backends": set(),
-    "objectives": set(),
-    "signals": {"checks", "packing", "objectives"},
-    "logprobs": {"checks", "packing", "backends"},
-    "losses": {"checks", "backends", "logprobs", "objectives", "signals"},
+    "logprobs": {"arguments", "sequences", "backends"},
+    "objectives": {"arguments", "sequences", "backends"},
+    "signals": {"arguments", "sequences", "objectives"},
+    "losses": {"arguments", "sequences", "backends", "logprobs", "objectives", "signals"},
 }
 LAYERS["integrations"] = {*LAYERS, *fa.__all__, ""}  # "" is the package itself
 

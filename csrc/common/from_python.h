@@ -10,7 +10,7 @@
 #include <string>
 
 #include "arguments.h"
-#include "pair_epilogue.h"
+#include "preference_epilogue.h"
 #include "softmax.h"
 
 namespace fastalign::python {
@@ -86,7 +86,7 @@ inline Pairs pairs(py::handle object) {
           numel(object.attr("policy"))};
 }
 
-inline PairOptions pair_options(py::handle object) {
+inline PreferenceOptions preference_options(py::handle object) {
   return {object.attr("link").cast<int>(),   object.attr("beta_mode").cast<int>(),
           object.attr("base").cast<float>(), object.attr("w").cast<float>(),
           object.attr("k").cast<float>(),    object.attr("smoothing").cast<float>()};

@@ -1,8 +1,8 @@
 // The fused steps from log-probs to a loss. The maths is in csrc/common; these are its loops.
 #pragma once
 
-#include "common/pair_epilogue.h"
-#include "common/token_epilogue.h"
+#include "common/policy_epilogue.h"
+#include "common/preference_epilogue.h"
 #include "loops.h"
 
 namespace fastalign::cpu {
@@ -37,8 +37,8 @@ void spread(const Pairs& pairs, int64_t sequence, float value, float* out) {
   }
 }
 
-void pair_epilogue(const Pairs& pairs, const PairOptions& options, float* terms, float* derivative,
-                   int threads) {
+void preference_epilogue(const Pairs& pairs, const PreferenceOptions& options, float* terms,
+                         float* derivative, int threads) {
   parallel_for(pairs.pair_count, threads_for(pairs.positions, threads), [&](int64_t pair) {
     const int64_t other = pairs.pair_count + pair;
     const PairDerivative found = finish_pair(pairs, options, pair, sequence_sums(pairs, pair),
@@ -48,8 +48,8 @@ void pair_epilogue(const Pairs& pairs, const PairOptions& options, float* terms,
   });
 }
 
-void token_epilogue(const Rollouts& in, const TokenOptions& options, const TokenResults& out,
-                    int threads) {
+void policy_epilogue(const Rollouts& in, const PolicyOptions& options, const PolicyResults& out,
+                     int threads) {
   constexpr int kElementsPerToken = 32;
   threads = threads_for(in.positions * kElementsPerToken, threads);
   parallel_for(in.sequence_count, threads, [&](int64_t sequence) {

@@ -13,7 +13,7 @@
 namespace fastalign::cpu {
 
 extern const Kernels FASTALIGN_KERNELS;
-const Kernels FASTALIGN_KERNELS = {logits_forward, logits_backward, new_slab_kernels,
-                                   pair_epilogue,  token_epilogue,  transpose};
+const Kernels FASTALIGN_KERNELS = {logits_forward,      logits_backward, new_slab_kernels,
+                                   preference_epilogue, policy_epilogue, transpose};
 
 }  // namespace fastalign::cpu

@@ -3,9 +3,9 @@
 #pragma once
 
 #include "common/arguments.h"
-#include "common/pair_epilogue.h"
+#include "common/policy_epilogue.h"
+#include "common/preference_epilogue.h"
 #include "common/softmax.h"
-#include "common/token_epilogue.h"
 
 namespace fastalign::cpu {
 
@@ -31,9 +31,9 @@ struct Kernels {
   void (*logits_backward)(const Logits&, const Stats&, const float* grad_logprobs,
                           const float* grad_entropy, const Tensor3& out, int threads);
   SlabKernels* (*new_slab_kernels)(const Rows&, int threads);
-  void (*pair_epilogue)(const Pairs&, const PairOptions&, float* terms, float* derivative,
-                        int threads);
-  void (*token_epilogue)(const Rollouts&, const TokenOptions&, const TokenResults&, int threads);
+  void (*preference_epilogue)(const Pairs&, const PreferenceOptions&, float* terms,
+                              float* derivative, int threads);
+  void (*policy_epilogue)(const Rollouts&, const PolicyOptions&, const PolicyResults&, int threads);
   void (*transpose)(const Matrix& source, const Matrix& out, int threads);
 };
 

@@ -3,7 +3,7 @@
 #include <functional>
 
 #include "common/from_python.h"
-#include "common/token_from_python.h"
+#include "common/policy_from_python.h"
 #include "instruction_sets.h"
 #include "memory.h"
 
@@ -87,16 +87,17 @@ void bind_kernels(py::module_& module) {
            [](Self self, py::handle source, py::handle out, int threads) {
              run(self.transpose, python::matrix(source), python::matrix(out), threads);
            })
-      .def("pair_epilogue",
+      .def("preference_epilogue",
            [](Self self, py::handle pairs, py::handle options, py::handle terms,
               py::handle derivative, int threads) {
-             run(self.pair_epilogue, python::pairs(pairs), python::pair_options(options),
-                 pointer<float>(terms), pointer<float>(derivative), threads);
+             run(self.preference_epilogue, python::pairs(pairs),
+                 python::preference_options(options), pointer<float>(terms),
+                 pointer<float>(derivative), threads);
            })
-      .def("token_epilogue",
+      .def("policy_epilogue",
            [](Self self, py::handle rollouts, py::handle options, py::handle out, int threads) {
-             run(self.token_epilogue, python::rollouts(rollouts), python::token_options(options),
-                 python::token_results(out), threads);
+             run(self.policy_epilogue, python::rollouts(rollouts), python::policy_options(options),
+                 python::policy_results(out), threads);
            });
 }
 

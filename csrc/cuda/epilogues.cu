@@ -1,18 +1,18 @@
 #include "launch.cuh"
-#include "pair_epilogue.cuh"
-#include "token_epilogue.cuh"
+#include "policy_epilogue.cuh"
+#include "preference_epilogue.cuh"
 
 namespace fastalign::cuda {
 
-void pair_epilogue(Stream stream, const Pairs& pairs, const PairOptions& options, float* terms,
-                   float* derivative) {
-  launch("pair_epilogue", pair_epilogue_kernel, blocks_for(pairs.pair_count, 1), stream, pairs,
-         options, terms, derivative);
+void preference_epilogue(Stream stream, const Pairs& pairs, const PreferenceOptions& options,
+                         float* terms, float* derivative) {
+  launch("preference_epilogue", preference_epilogue_kernel, blocks_for(pairs.pair_count, 1), stream,
+         pairs, options, terms, derivative);
 }
 
-void token_epilogue(Stream stream, const Rollouts& rollouts, const TokenOptions& options,
-                    const TokenResults& out) {
-  launch("token_epilogue", token_epilogue_kernel, blocks_for(rollouts.sequence_count, 1), stream,
+void policy_epilogue(Stream stream, const Rollouts& rollouts, const PolicyOptions& options,
+                     const PolicyResults& out) {
+  launch("policy_epilogue", policy_epilogue_kernel, blocks_for(rollouts.sequence_count, 1), stream,
          rollouts, options, out);
 }
 

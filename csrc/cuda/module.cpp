@@ -3,7 +3,7 @@
 #include <pybind11/pybind11.h>
 
 #include "common/from_python.h"
-#include "common/token_from_python.h"
+#include "common/policy_from_python.h"
 #include "passes.h"
 
 namespace fastalign::cuda {
@@ -56,14 +56,15 @@ void define(pybind11::module_& module) {
                            python::stats(stats));
              });
 
-  module.def("pair_epilogue", [](Stream stream, handle pairs, handle options, handle terms,
-                                 handle derivative) {
-    without_gil(pair_epilogue, stream, python::pairs(pairs), python::pair_options(options),
-                pointer<float>(terms), pointer<float>(derivative));
-  });
-  module.def("token_epilogue", [](Stream stream, handle rollouts, handle options, handle out) {
-    without_gil(token_epilogue, stream, python::rollouts(rollouts), python::token_options(options),
-                python::token_results(out));
+  module.def("preference_epilogue",
+             [](Stream stream, handle pairs, handle options, handle terms, handle derivative) {
+               without_gil(preference_epilogue, stream, python::pairs(pairs),
+                           python::preference_options(options), pointer<float>(terms),
+                           pointer<float>(derivative));
+             });
+  module.def("policy_epilogue", [](Stream stream, handle rollouts, handle options, handle out) {
+    without_gil(policy_epilogue, stream, python::rollouts(rollouts),
+                python::policy_options(options), python::policy_results(out));
   });
 }
 

@@ -4,9 +4,9 @@
 #pragma once
 
 #include "common/arguments.h"
-#include "common/pair_epilogue.h"
+#include "common/policy_epilogue.h"
+#include "common/preference_epilogue.h"
 #include "common/softmax.h"
-#include "common/token_epilogue.h"
 
 namespace fastalign::cuda {
 
@@ -42,10 +42,10 @@ void recomputed_gradient(Stream stream, const Rows& rows, const Slab& slab, cons
 void finish_tokens(Stream stream, const float* moments, int64_t vocabulary, bool extras,
                    const Stats& stats);
 
-void pair_epilogue(Stream stream, const Pairs& pairs, const PairOptions& options, float* terms,
-                   float* derivative);
+void preference_epilogue(Stream stream, const Pairs& pairs, const PreferenceOptions& options,
+                         float* terms, float* derivative);
 
-void token_epilogue(Stream stream, const Rollouts& rollouts, const TokenOptions& options,
-                    const TokenResults& out);
+void policy_epilogue(Stream stream, const Rollouts& rollouts, const PolicyOptions& options,
+                     const PolicyResults& out);
 
 }  // namespace fastalign::cuda

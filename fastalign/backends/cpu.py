@@ -11,8 +11,18 @@ from torch import Tensor
 
 from fastalign.backends import IMPORTING_PROCESS
 from fastalign.backends.interface import Backend, Cache, Logits, Rows, Slab, SlabKernels, Stats
-from fastalign.backends.pair_epilogue import PairEpilogue, PairOptions, Pairs, PairTerm
-from fastalign.backends.token_epilogue import Rollouts, TokenEpilogue, TokenOptions, TokenResults
+from fastalign.backends.policy_epilogue import (
+    PolicyEpilogue,
+    PolicyOptions,
+    PolicyResults,
+    Rollouts,
+)
+from fastalign.backends.preference_epilogue import (
+    Pairs,
+    PreferenceEpilogue,
+    PreferenceOptions,
+    PreferenceTerm,
+)
 
 
 class CpuSlabKernels(SlabKernels):
@@ -45,7 +55,7 @@ class CpuSlabKernels(SlabKernels):
         self._native.write_bias_grad(out)
 
 
-class CpuBackend(Backend, PairEpilogue, TokenEpilogue):
+class CpuBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
     """Runs the best build of the kernels that the processor has, on torch's threads.
 
     Attributes:
@@ -111,14 +121,18 @@ class CpuBackend(Backend, PairEpilogue, TokenEpilogue):
         else:
             out.copy_(source)
 
-    def pair_epilogue(self, pairs: Pairs, options: PairOptions) -> tuple[Tensor, Tensor]:
-        terms = pairs.policy.new_empty((len(PairTerm), pairs.pair_count))
+    def preference_epilogue(
+        self, pairs: Pairs, options: PreferenceOptions
+    ) -> tuple[Tensor, Tensor]:
+        terms = pairs.policy.new_empty((len(PreferenceTerm), pairs.pair_count))
         derivative = torch.empty_like(pairs.policy)
-        self._kernels.pair_epilogue(pairs, options, terms, derivative, self._threads)
+        self._kernels.preference_epilogue(pairs, options, terms, derivative, self._threads)
         return terms, derivative
 
-    def token_epilogue(self, rollouts: Rollouts, options: TokenOptions, out: TokenResults) -> None:
-        self._kernels.token_epilogue(rollouts, options, out, self._threads)
+    def policy_epilogue(
+        self, rollouts: Rollouts, options: PolicyOptions, out: PolicyResults
+    ) -> None:
+        self._kernels.policy_epilogue(rollouts, options, out, self._threads)
 
 
 def load() -> Backend:

@@ -12,8 +12,18 @@ from torch import Tensor
 
 from fastalign.backends import blas, gpu
 from fastalign.backends.interface import Backend, Cache, Logits, Moment, Rows, Slab, Stats
-from fastalign.backends.pair_epilogue import PairEpilogue, PairOptions, Pairs, PairTerm
-from fastalign.backends.token_epilogue import Rollouts, TokenEpilogue, TokenOptions, TokenResults
+from fastalign.backends.policy_epilogue import (
+    PolicyEpilogue,
+    PolicyOptions,
+    PolicyResults,
+    Rollouts,
+)
+from fastalign.backends.preference_epilogue import (
+    Pairs,
+    PreferenceEpilogue,
+    PreferenceOptions,
+    PreferenceTerm,
+)
 
 _EXTENSION = "fastalign.backends._cuda"
 
@@ -63,7 +73,7 @@ class CudaSlabKernels(blas.BlasSlabKernels):
             _launch(self._extension.cached_gradient, self._device, *arguments)
 
 
-class CudaBackend(Backend, PairEpilogue, TokenEpilogue):
+class CudaBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
     """For NVIDIA cards. It compiles nothing at run time, and needs no Triton."""
 
     name = "cuda"
@@ -119,14 +129,20 @@ class CudaBackend(Backend, PairEpilogue, TokenEpilogue):
         _launch(self._extension.finish_tokens, moments.device, moments, vocabulary, extras, stats)
         return stats
 
-    def pair_epilogue(self, pairs: Pairs, options: PairOptions) -> tuple[Tensor, Tensor]:
-        terms = pairs.policy.new_empty((len(PairTerm), pairs.pair_count))
+    def preference_epilogue(
+        self, pairs: Pairs, options: PreferenceOptions
+    ) -> tuple[Tensor, Tensor]:
+        terms = pairs.policy.new_empty((len(PreferenceTerm), pairs.pair_count))
         derivative = torch.empty_like(pairs.policy)
-        _launch(self._extension.pair_epilogue, terms.device, pairs, options, terms, derivative)
+        _launch(
+            self._extension.preference_epilogue, terms.device, pairs, options, terms, derivative
+        )
         return terms, derivative
 
-    def token_epilogue(self, rollouts: Rollouts, options: TokenOptions, out: TokenResults) -> None:
-        _launch(self._extension.token_epilogue, out.terms.device, rollouts, options, out)
+    def policy_epilogue(
+        self, rollouts: Rollouts, options: PolicyOptions, out: PolicyResults
+    ) -> None:
+        _launch(self._extension.policy_epilogue, out.terms.device, rollouts, options, out)
 
 
 def load() -> Backend:

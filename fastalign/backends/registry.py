@@ -8,9 +8,9 @@ import warnings
 
 import torch
 
-from fastalign.backends import trust
 from fastalign.backends.interface import Backend
-from fastalign.backends.selfcheck import PARTS, Part
+from fastalign.backends.verify import first_use
+from fastalign.backends.verify.comparison import PARTS, Part
 
 NAMES = ("cpu", "triton", "cuda", "torch")
 GPU_NAMES = ("triton", "cuda")
@@ -27,7 +27,7 @@ def load(name: str) -> Backend | str:
     except ImportError as error:
         return str(error)
     except Exception as error:  # a broken installation of Triton can raise anything
-        return f"importing it raised {trust.describe(error)}"
+        return f"importing it raised {first_use.describe(error)}"
     return backend
 
 
@@ -47,7 +47,7 @@ def _find_trusted(
     found = find(name, device, dtype)
     if name in GPU_NAMES and not isinstance(found, str):
         for each in PARTS if part is None else (part,):
-            if objection := trust.objection(found, device, dtype, each):
+            if objection := first_use.objection(found, device, dtype, each):
                 return objection
     return found
 

@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from fastalign import LazyLogits, token_stats
-from fastalign.checks import INTEGER_DTYPES, check_choice, check_tensor
+from fastalign.arguments import INTEGER_DTYPES, check_choice, check_tensor
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup

@@ -16,27 +16,27 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastalign.arguments import check_allocated, check_label_range
 from fastalign.backends.interface import IGNORED, Rows, Stats, accumulator_dtype
 from fastalign.backends.registry import select
-from fastalign.checks import check_allocated, check_label_range
 from fastalign.logprobs import sharding, slabs
 from fastalign.logprobs.lazy import Parts, check_head
 from fastalign.logprobs.library import operator, refuse_second_derivative
 from fastalign.logprobs.slabs import Head, Needs, Shortcut
-from fastalign.logprobs.tokens import Tokens
+from fastalign.logprobs.targets import Targets
 
 _shortcuts: weakref.WeakKeyDictionary[torch.UntypedStorage, Shortcut] = weakref.WeakKeyDictionary()
 
 
-def from_hidden(logits: Parts, tokens: Tokens, extras: bool) -> Stats:
+def from_hidden(logits: Parts, tokens: Targets, extras: bool) -> Stats:
     """Flat results for `logits`."""
     if tokens.live_rows is None:
-        tokens.live_rows = live_rows(tokens.targets)
+        tokens.live_rows = live_rows(tokens.ids)
     inputs = (logits.hidden, logits.weight, logits.bias)
     needs = [torch.is_grad_enabled() and x is not None and x.requires_grad for x in inputs]
     logprobs, entropy, details, _ = head_forward(
         *inputs,
-        tokens.targets,
+        tokens.ids,
         tokens.inverse_temperature(accumulator_dtype(logits.dtype)),
         tokens.shift,
         logits.scale,

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from fastalign.checks import check_number, check_tensor
+from fastalign.arguments import check_number, check_tensor
 from fastalign.logprobs import sharding
 
 if TYPE_CHECKING:

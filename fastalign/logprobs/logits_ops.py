@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fastalign.arguments import check_allocated, check_label_range
 from fastalign.backends.interface import IGNORED, Logits, Stats, accumulator_dtype
 from fastalign.backends.registry import select
-from fastalign.checks import check_allocated, check_label_range
 from fastalign.logprobs.library import operator, refuse_second_derivative
-from fastalign.logprobs.tokens import Tokens
+from fastalign.logprobs.targets import Targets
 
 
-def from_logits(logits: Tensor, tokens: Tokens, extras: bool) -> Stats:
+def from_logits(logits: Tensor, tokens: Targets, extras: bool) -> Stats:
     """Flat results for `logits[..., V]`."""
     if logits.ndim > 3:
         logits = logits.flatten(0, -3)
@@ -25,7 +25,7 @@ def from_logits(logits: Tensor, tokens: Tokens, extras: bool) -> Stats:
     if inplace and _overlaps(logits):
         raise ValueError("inplace_backward=True needs logits whose elements do not share memory.")
     inverse_temperature = tokens.inverse_temperature(accumulator_dtype(logits.dtype))
-    arguments = (tokens.targets, inverse_temperature, tokens.shift, tokens.backend)
+    arguments = (tokens.ids, inverse_temperature, tokens.shift, tokens.backend)
     return Stats(*logits_forward(logits, *arguments, extras, inplace))
 
 

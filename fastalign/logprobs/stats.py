@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
+from fastalign.arguments import check_choice, check_tensor
 from fastalign.backends.interface import Detail, Stats
-from fastalign.checks import check_choice, check_tensor
 from fastalign.logprobs.head_ops import from_hidden
 from fastalign.logprobs.lazy import LazyLogits
 from fastalign.logprobs.logits_ops import from_logits
-from fastalign.logprobs.tokens import Common, Tokens, parse_tokens
+from fastalign.logprobs.targets import Common, Targets, parse_targets
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -73,15 +73,15 @@ def token_stats(
         raise TypeError(f"outputs is a sequence of names; write outputs=({outputs!r},).")
     for name in outputs:
         check_choice("each of outputs", name, OUTPUTS)
-    tokens = parse_tokens(labels, common)
-    check_inplace(logits, tokens)
-    return compute("logits", logits, tokens, outputs, tokens.shape)
+    targets = parse_targets(labels, common)
+    check_inplace(logits, targets)
+    return compute("logits", logits, targets, outputs, targets.sequences.shape)
 
 
-def check_inplace(logits: object, tokens: Tokens) -> None:
+def check_inplace(logits: object, targets: Targets) -> None:
     """Raises if `inplace_backward` was asked for and there are no logits to overwrite."""
-    if tokens.inplace_backward and not (
-        isinstance(logits, Tensor) and logits.ndim == len(tokens.shape) + 1
+    if targets.inplace_backward and not (
+        isinstance(logits, Tensor) and logits.ndim == len(targets.sequences.shape) + 1
     ):
         raise ValueError("inplace_backward=True overwrites a tensor of logits, and none was given.")
 
@@ -89,36 +89,37 @@ def check_inplace(logits: object, tokens: Tokens) -> None:
 def compute(
     name: str,
     logits: Tensor | LazyLogits,
-    tokens: Tokens,
+    targets: Targets,
     outputs: Sequence[str],
     shape: Sequence[int],
 ) -> TokenStats:
     """Runs the primitive on the argument called `name`, and returns results of `shape`."""
     if isinstance(logits, LazyLogits):
         parts = logits._parts
-        _check_shape(f"{name}'s hidden", parts.hidden, tokens)
-        _check_size(parts.weight.shape[0], tokens)
-        stats = from_hidden(parts, tokens, bool(outputs))
+        _check_shape(f"{name}'s hidden", parts.hidden, targets)
+        _check_size(parts.weight.shape[0], targets)
+        stats = from_hidden(parts, targets, bool(outputs))
     else:
-        _check_shape(name, logits, tokens)
-        _check_size(logits.shape[-1], tokens)
-        stats = from_logits(logits, tokens, bool(outputs))
+        _check_shape(name, logits, targets)
+        _check_size(logits.shape[-1], targets)
+        stats = from_logits(logits, targets, bool(outputs))
     fields = {output: _field(stats, output).view(shape) for output in outputs}
     return TokenStats(stats.logprobs.view(shape), **fields)
 
 
-def _check_shape(name: str, tensor: Tensor, tokens: Tokens) -> None:
-    check_tensor(name, tensor, device=tokens.targets.device)
-    if tensor.ndim == 0 or tensor.shape[:-1] != tokens.shape or tensor.shape[-1] == 0:
+def _check_shape(name: str, tensor: Tensor, targets: Targets) -> None:
+    check_tensor(name, tensor, device=targets.ids.device)
+    shape = targets.sequences.shape
+    if tensor.ndim == 0 or tensor.shape[:-1] != shape or tensor.shape[-1] == 0:
         raise ValueError(
-            f"{name} has shape {list(tensor.shape)} but labels has shape {list(tokens.shape)}; "
+            f"{name} has shape {list(tensor.shape)} but labels has shape {list(shape)}; "
             "expected the labels' shape and one more, non-empty dimension. If each position "
             "predicts the next label, pass both unsliced with shift=True."
         )
 
 
-def _check_size(vocabulary: int, tokens: Tokens) -> None:
-    positions = tokens.targets.shape[0]
+def _check_size(vocabulary: int, targets: Targets) -> None:
+    positions = targets.ids.shape[0]
     if not torch.compiler.is_compiling() and max(vocabulary, positions) > MAX_SIZE:
         raise ValueError(
             f"Got {positions} positions and {vocabulary} columns; the limit of each is {MAX_SIZE}."

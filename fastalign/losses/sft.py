@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from fastalign.logprobs.tokens import Common
-from fastalign.losses.batch import Batch, LossOutput, Source, check_normalizer, divide
+from fastalign.logprobs.targets import Common
+from fastalign.losses.common.batch import Batch, LossOutput, Source, check_normalizer, divide
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

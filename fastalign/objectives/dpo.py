@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
-from fastalign.objectives.pair_scores import bounded
+from fastalign.objectives.dpo_scores import bounded
 
 Function = TypeVar("Function", bound=Callable[..., Tensor])
 Sort = Callable[[Tensor], Tensor]

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastalign.objectives.sequences import Sequences
+from fastalign.sequences import Sequences
 
 #: No exponent is larger. Beyond it a ratio, a weight or k3 is constant and has no gradient.
 MAX_EXPONENT = 20.0

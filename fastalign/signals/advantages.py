@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fastalign.checks import check_choice, check_number
+from fastalign.arguments import check_choice, check_number
 from fastalign.signals.inputs import counted, groups, real
 from fastalign.signals.sample import Sample
 

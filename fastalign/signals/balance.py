@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastalign.checks import check_tensor
+from fastalign.arguments import check_tensor
 from fastalign.signals.inputs import as_mask
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from fastalign.checks import check_number
+from fastalign.arguments import check_number
 from fastalign.objectives.policy import MAX_EXPONENT, MAX_LOG_WEIGHT
 from fastalign.signals.inputs import counted, real
 from fastalign.signals.sample import Sample

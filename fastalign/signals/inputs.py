@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import Tensor
 
-from fastalign.checks import check_tensor, readable
-from fastalign.objectives.sequences import Sequences
-from fastalign.packing import parse_packing
+from fastalign.arguments import check_tensor, readable
+from fastalign.sequences import Sequences
 
 
 def real(name: str, values: Tensor) -> Tensor:
@@ -66,8 +63,7 @@ class Layout:
 
     def __init__(self, mask: Tensor, cu_seqlens: Tensor | None) -> None:
         self._mask = as_mask(mask)
-        count, offsets, owner, self._intact = parse_packing(self._mask, cu_seqlens)
-        self.sequences = Sequences(self._mask.reshape(-1), count, offsets, owner)
+        self.sequences = Sequences.locate(self._mask, cu_seqlens)
 
     def per_token(self, name: str, values: Tensor) -> Tensor:
         """`[N]`, with 0 where the mask is."""
@@ -88,6 +84,4 @@ class Layout:
 
     def result(self, values: Tensor) -> Tensor:
         """Floating `[N]` values in the mask's shape, with 0 where the mask is."""
-        if self._intact is not None:
-            values = torch.where(self._intact, values, math.nan)
-        return self.sequences.masked(values).view(self._mask.shape)
+        return self.sequences.masked(self.sequences.or_nan(values)).view(self._mask.shape)

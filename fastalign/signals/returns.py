@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from fastalign.checks import check_choice, check_number
+from fastalign.arguments import check_choice, check_number
 from fastalign.objectives.policy import KL_ESTIMATORS, kl
 from fastalign.signals.inputs import Layout
 

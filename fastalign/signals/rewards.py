@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from fastalign.checks import check_choice, check_number, readable
+from fastalign.arguments import check_choice, check_number, readable
 from fastalign.signals.inputs import check_alike, groups, real
 
 KINDS = ("linear", "exp", "clipped_exp", "power", "threshold")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from fastalign.checks import check_choice, check_number
+from fastalign.arguments import check_choice, check_number
 from fastalign.objectives.policy import ratio
 from fastalign.signals.inputs import Layout, counted, real
 from fastalign.signals.sample import Sample

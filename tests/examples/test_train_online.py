@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 import fastalign as fa
 import train_grpo
 import train_is_reshape
-from fastalign.losses.grpo import PRESETS
+from fastalign.losses.policy.grpo import PRESETS
 from plumbing import data, rollouts, sampling
 from plumbing.layouts import Sample
 from plumbing.models import Policy

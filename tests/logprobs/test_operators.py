@@ -56,8 +56,8 @@ def test_opcheck_passes_for_every_operator():
     differentiable = {
         "head_forward": 3,
         "logits_forward": 1,
-        "pair_epilogue": 1,
-        "token_epilogue": 2,
+        "preference_epilogue": 1,
+        "policy_epilogue": 2,
     }
     for op, arguments in recorder.calls.items():
         name = op.name().removeprefix("fastalign::")

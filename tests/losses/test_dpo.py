@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import fastalign as fa
-from fastalign.losses import dpo
+from fastalign.losses.preference import dpo
 from tests.losses.preference_cases import logprobs
 
 UNSMOOTHED = ["hinge", "ipo", "sigmoid_norm", "discopop", "nca_pair", "bco_pair", "sppo_hard"]

@@ -9,7 +9,7 @@ from pytest import approx  # noqa: PT013
 from torch.testing import assert_close
 
 import fastalign as fa
-from fastalign.losses.grpo import PRESETS
+from fastalign.losses.policy.grpo import PRESETS
 
 LOSSES = {
     **{name: partial(fa.grpo_loss, loss_type=name) for name in PRESETS},

@@ -7,8 +7,8 @@ import torch
 
 import fastalign as fa
 from fastalign.objectives import dpo
-from fastalign.objectives.pair_scores import MAX_EXPONENT, f_divergence_scores, ld_weights
-from fastalign.objectives.sequences import Sequences
+from fastalign.objectives.dpo_scores import MAX_EXPONENT, f_divergence_scores, ld_weights
+from fastalign.sequences import Sequences
 
 
 def one_pair(**options):
@@ -104,7 +104,7 @@ def test_an_exponential_beyond_its_bound_keeps_its_order_and_its_gradient():
 
 def test_ld_counts_live_tokens_only():
     live = torch.tensor([[0, 1, 0, 1, 1, 1], [1, 1, 0, 0, 0, 0]]).bool().flatten()
-    weights = ld_weights(Sequences(live, 2), 0.25, torch.float32)
+    weights = ld_weights(Sequences.locate(live.view(2, -1)), 0.25, torch.float32)
     assert weights[live].tolist() == [1, 1, 0.25, 0.25, 1, 1]
     assert one_pair(ld_alpha=0.0, loss_type="hinge", beta=0.1) == pytest.approx(0.65)
     assert one_pair(ld_alpha=1.0) == one_pair()

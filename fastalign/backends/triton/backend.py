@@ -9,13 +9,18 @@ from torch import Tensor
 
 from fastalign.backends import gpu
 from fastalign.backends.interface import Backend, Logits, Rows, SlabKernels, Stats
-from fastalign.backends.pair_epilogue import PairEpilogue, PairOptions, Pairs
-from fastalign.backends.token_epilogue import Rollouts, TokenEpilogue, TokenOptions, TokenResults
+from fastalign.backends.policy_epilogue import (
+    PolicyEpilogue,
+    PolicyOptions,
+    PolicyResults,
+    Rollouts,
+)
+from fastalign.backends.preference_epilogue import Pairs, PreferenceEpilogue, PreferenceOptions
 from fastalign.backends.triton import logits_backward, logits_forward, softmax
-from fastalign.backends.triton.pair_epilogue import pair_epilogue
+from fastalign.backends.triton.policy_epilogue import policy_epilogue
+from fastalign.backends.triton.preference_epilogue import preference_epilogue
 from fastalign.backends.triton.slabs import TritonSlabKernels
 from fastalign.backends.triton.tiles import CACHE_TILE, Tiling, tiling_for
-from fastalign.backends.triton.token_epilogue import token_epilogue
 
 
 @functools.cache
@@ -32,7 +37,7 @@ def _tiling(device: torch.device) -> Tiling:
     return tiling_for(gpu.architecture(device))
 
 
-class TritonBackend(Backend, PairEpilogue, TokenEpilogue):
+class TritonBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
     """Triton launches on the current device's current stream."""
 
     name = "triton"
@@ -69,10 +74,14 @@ class TritonBackend(Backend, PairEpilogue, TokenEpilogue):
         with gpu.guard(moments.device):
             return softmax.finish(moments, vocabulary, extras)
 
-    def pair_epilogue(self, pairs: Pairs, options: PairOptions) -> tuple[Tensor, Tensor]:
+    def preference_epilogue(
+        self, pairs: Pairs, options: PreferenceOptions
+    ) -> tuple[Tensor, Tensor]:
         with gpu.guard(pairs.policy.device):
-            return pair_epilogue(pairs, options)
+            return preference_epilogue(pairs, options)
 
-    def token_epilogue(self, rollouts: Rollouts, options: TokenOptions, out: TokenResults) -> None:
+    def policy_epilogue(
+        self, rollouts: Rollouts, options: PolicyOptions, out: PolicyResults
+    ) -> None:
         with gpu.guard(rollouts.policy.device):
-            token_epilogue(rollouts, options, out)
+            policy_epilogue(rollouts, options, out)

@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
-from fastalign.checks import FLOAT_DTYPES
+from fastalign.arguments import FLOAT_DTYPES
 
 
 def refusal(model: nn.Module, cause: str) -> NotImplementedError:

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import trl
 from transformers import Trainer
 
+from fastalign.arguments import check_choice
 from fastalign.backends.registry import NAMES
-from fastalign.checks import check_choice
 from fastalign.integrations.hf.modules import find_language_model, find_projections
 from fastalign.integrations.trl.beta import ScoreBeta, use_score_beta
 from fastalign.integrations.trl.forward import SUPPORT_IDS, Settings, use_fastalign_head

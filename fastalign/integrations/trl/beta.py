@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastalign import DynamicBeta
-from fastalign.losses.beta import beta_values
+from fastalign.losses.preference.beta import beta_values
 
 _MARGIN = "fastalign_score_margin"
 

@@ -24,8 +24,8 @@ KERNELS = {
     "cached_gradient": 3,
     "recomputed_gradient": 3,
     "finish_tokens": 1,
-    "pair_epilogue": 1,
-    "token_epilogue": 1,
+    "preference_epilogue": 1,
+    "policy_epilogue": 1,
 }
 CUDA_12_6, CUDA_13 = ["70", "75", "80", "86", "89", "90"], ["75", "80", "86", "90", "100", "120"]
 
@@ -93,7 +93,7 @@ class TestMachineCode:
         sass = by_kernel("-sass", architecture)
         for name in ("logits_backward", "cached_gradient"):
             assert all(re.search(r"\bSTG\S*\.128", text) for text in sass[name]), name
-        for name in ("logits_forward", "slab_forward", "pair_epilogue", "token_epilogue"):
+        for name in ("logits_forward", "slab_forward", "preference_epilogue", "policy_epilogue"):
             assert all("SHFL.BFLY" in text for text in sass[name]), name
         assert not any(re.search(r" (ATOM|RED)[GS.]", t) for ts in sass.values() for t in ts)
 

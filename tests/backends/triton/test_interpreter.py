@@ -14,7 +14,7 @@ PARTS = {
     "suite": ["tests/suite"],
     "others": [
         "tests/backends/triton/test_kernels.py",
-        "tests/backends/test_selfcheck.py",
+        "tests/backends/test_verify.py",
         "tests/losses/test_preference_faults.py",
     ],
 }

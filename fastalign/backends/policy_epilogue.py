@@ -1,0 +1,142 @@
+"""The fused step from per-token log-probs to a policy-gradient loss: what a backend supplies."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from enum import IntEnum
+from typing import NamedTuple
+
+from torch import Tensor
+
+#: No exponent is larger. Beyond it a ratio, a weight or k3 is constant and has no gradient.
+MAX_EXPONENT = 20.0
+
+#: A log-weight is clamped to ± this before it meets its power, so that `0 · ∞` cannot arise.
+MAX_LOG_WEIGHT = 1e6
+
+
+class Surrogate(IntEnum):
+    """A token's loss before its weight. `x` is the log-ratio at the chosen `Level`."""
+
+    CLIPPED = 0  # −A exp(x), with x ≤ log_high if A > 0, and log_low ≤ x ≤ log_dual if A < 0
+    RESHAPED = 1  # −A log π · sg(exp(POWER · min(x, LOG_CAP) − LOG_DIVISOR))
+
+
+class Level(IntEnum):
+    """Which log-ratio a token uses."""
+
+    TOKEN = 0  # its own
+    MEAN = 1  # the mean over its sequence's live tokens
+    SUM = 2  # their sum
+
+
+class Estimator(IntEnum):
+    """Estimators of the KL divergence, in `δ = log π_ref − log π`."""
+
+    K1 = 0  # −δ
+    K2 = 1  # δ² / 2
+    K3 = 2  # exp(δ) − 1 − δ
+
+
+class Reshape(IntEnum):
+    """Elements of `Rollouts.reshape`."""
+
+    POWER = 0
+    LOG_CAP = 1
+    LOG_DIVISOR = 2
+
+
+class PolicyTerm(IntEnum):
+    """Rows of `terms[9, sequences]`, each a sum over the sequence's live tokens.
+
+    With `PolicyOptions.average`, the first two are divided by the number of those tokens.
+    """
+
+    LOSS = 0  # weight · surrogate + kl_coef · KL − entropy_coef · H
+    SURROGATE = 1  # weight · surrogate
+    LENGTH = 2  # 1
+    KL = 3  # 0 without a reference
+    ENTROPY = 4  # 0 without an entropy
+    DRIFT = 5  # (log π − log π_old)² / 2
+    LOW_CLIPS = 6  # 1 where A < 0 and x < log_low; `CLIPPED` only
+    HIGH_CLIPS = 7  # 1 where A > 0 and x > log_high (LOG_CAP for `RESHAPED`)
+    DUAL_CLIPS = 8  # 1 where A < 0 and x > log_dual; `CLIPPED` only
+
+
+class PolicyOptions(NamedTuple):
+    """The loss's numbers. A bound that does not apply is infinite.
+
+    Attributes:
+        surrogate, level, estimator: A `Surrogate`, a `Level` and an `Estimator`.
+        correct_kl: Multiplies the KL term by the token's own ratio, which has a gradient.
+        average: Divides a sequence's loss by its number of live tokens.
+        power: Without `Rollouts.reshape`, the `Reshape` elements are `(power, log_high, 0)`.
+        kl_coef, entropy_coef: At 0 the term is only measured: not even its NaN reaches the loss.
+    """
+
+    surrogate: int
+    level: int
+    estimator: int
+    correct_kl: bool
+    average: bool
+    log_low: float
+    log_high: float
+    log_dual: float
+    power: float
+    kl_coef: float
+    entropy_coef: float
+
+
+class Rollouts(NamedTuple):
+    """`N > 0` positions in `S = sequence_count > 0` sequences, of which some may be empty.
+
+    Every tensor is contiguous, and float32 unless stated.
+
+    Attributes:
+        policy: `[N]` log-probs.
+        entropy: `[N]`, or None.
+        old: `[N]` log-probs; None stands for the values of `policy`.
+        reference: `[N]` log-probs, or None.
+        advantages: `[N]` if `per_token_advantages`, else `[S]`.
+        weights: `[N]`, or None for 1.
+        reshape: `[3]`, see `Reshape`: statistics of the batch that never left the device. Or None.
+        live: `[N]`, bool. Other positions reach no result, nor does an empty sequence's advantage.
+        offsets: `[S + 1]`, int64, rising from 0 to `N`; None for equal lengths.
+    """
+
+    policy: Tensor
+    entropy: Tensor | None
+    old: Tensor | None
+    reference: Tensor | None
+    advantages: Tensor
+    weights: Tensor | None
+    reshape: Tensor | None
+    live: Tensor
+    offsets: Tensor | None
+    per_token_advantages: bool
+    sequence_count: int
+
+
+class PolicyResults(NamedTuple):
+    """Contiguous float32 outputs.
+
+    Attributes:
+        terms: `[9, S]`, see `PolicyTerm`.
+        by_policy: `[N]`, the derivative of the summed loss. It is exactly 0 where a position is
+            ignored, and where a clip, an advantage or a weight of 0 leaves it no term.
+        by_entropy: `[N]` likewise; None if `entropy_coef` is 0.
+    """
+
+    terms: Tensor
+    by_policy: Tensor
+    by_entropy: Tensor | None
+
+
+class PolicyEpilogue(ABC):
+    """A backend that fuses `objectives.policy`. The maths is in `csrc/common/policy_epilogue.h`."""
+
+    @abstractmethod
+    def policy_epilogue(
+        self, rollouts: Rollouts, options: PolicyOptions, out: PolicyResults
+    ) -> None:
+        """Writes every element of `out`, with no atomics and no host sync."""

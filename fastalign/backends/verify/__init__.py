@@ -1,0 +1,1 @@
+"""Compares the backends with float64: on their first use, and for a report."""

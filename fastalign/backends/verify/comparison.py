@@ -1,0 +1,304 @@
+"""Compares a backend's kernels with float64, on inputs that take milliseconds.
+
+The sizes are odd, and large enough for every loop of a kernel to go round more than once. The
+expected values are closed forms on the CPU. Nothing here uses autograd or the global random state,
+so a check may run in the middle of any training step.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastalign.backends import gpu
+from fastalign.backends import moments as algebra
+from fastalign.backends.interface import IGNORED, Backend, Cache, Coefficient, Logits, Rows, Slab
+from fastalign.backends.policy_epilogue import (
+    Estimator,
+    Level,
+    PolicyEpilogue,
+    PolicyOptions,
+    PolicyResults,
+    PolicyTerm,
+    Rollouts,
+    Surrogate,
+)
+from fastalign.backends.preference_epilogue import (
+    BetaMode,
+    Link,
+    Pairs,
+    PreferenceEpilogue,
+    PreferenceOptions,
+    PreferenceTerm,
+)
+
+#: The groups of kernels, each of which a call may use without the others.
+Part = Literal["logits", "head", "epilogues"]
+PARTS: tuple[Part, ...] = ("logits", "head", "epilogues")
+
+_VALUE_LIMIT = 1e-4
+# One unit in the last place. TF32 has float16's precision, and some cards truncate to it.
+_GRADIENT_LIMITS = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 1e-5}
+_TF32_LIMIT = 2**-9
+
+
+class Finding(NamedTuple):
+    """A value's largest absolute error, or the norm of a gradient's error over its own."""
+
+    quantity: str
+    is_gradient: bool
+    error: float
+    limit: float
+
+    @property
+    def passed(self) -> bool:
+        """False for a NaN."""
+        return self.error <= self.limit
+
+    def __str__(self) -> str:
+        return f"the error of {self.quantity} is {self.error:.1e}, and {self.limit:.1e} is allowed"
+
+
+def compare(
+    backend: Backend, device: torch.device, dtype: torch.dtype, part: Part, *, thorough: bool
+) -> list[Finding]:
+    """Runs one part of `backend`, and lets through whatever its kernels raise.
+
+    Args:
+        thorough: Adds a second run with the entropy, a bias and a softcap, and without the cache.
+            A backend may have to compile other kernels for it.
+    """
+    trial = _Trial(backend, device, dtype)
+    if part == "epilogues":
+        return [*trial.preference_epilogue(), *trial.policy_epilogue()]
+    run = trial.logits if part == "logits" else trial.head
+    return [*run(extras=False), *(run(extras=True) if thorough else ())]
+
+
+def _exact(
+    z: Tensor, targets: Tensor, grad_logprobs: Tensor, grad_entropy: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The log-probs and entropy of `z[n, V]`, and the gradient by `z`."""
+    log_p = z.log_softmax(1)
+    p = log_p.exp()
+    entropy = -(p * log_p).sum(1)
+    is_target = torch.zeros_like(z).scatter_(1, targets[:, None], 1)
+    gradient = grad_logprobs[:, None] * (is_target - p)
+    if grad_entropy is not None:
+        gradient -= grad_entropy[:, None] * p * (log_p + entropy[:, None])
+    return (log_p * is_target).sum(1), entropy, gradient
+
+
+def _value(quantity: str, found: Tensor, exact: Tensor) -> Finding:
+    return Finding(quantity, False, (found.cpu() - exact).abs().max().item(), _VALUE_LIMIT)
+
+
+def _gradient(quantity: str, found: Tensor, exact: Tensor, limit: float) -> Finding:
+    return Finding(quantity, True, ((found.cpu() - exact).norm() / exact.norm()).item(), limit)
+
+
+class _Trial:
+    """Inputs are made in float64 on the CPU, with values that every tested type holds exactly."""
+
+    def __init__(self, backend: Backend, device: torch.device, dtype: torch.dtype) -> None:
+        self._backend, self._device, self._dtype = backend, device, dtype
+        self._generator = torch.Generator("cpu").manual_seed(0)
+
+    def _random(self, *shape: int, unit: float = 2**-6) -> Tensor:
+        """Multiples of `unit`, below 128 of them in size."""
+        drawn = torch.randint(-127, 128, shape, generator=self._generator, device="cpu")
+        return drawn.double() * unit
+
+    def _send(self, tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
+        return tensor.to(dtype).to(self._device)
+
+    def _unwritten(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.full(shape, math.nan, dtype=dtype, device=self._device)
+
+    def _targets(self, z: Tensor) -> Tensor:
+        """The likeliest column for half of the rows, and the first, last or any for the rest."""
+        count, vocabulary = z.shape
+        targets = torch.randint(vocabulary, (count,), generator=self._generator, device="cpu")
+        targets[::2] = z[::2].argmax(1)
+        targets[1], targets[-1] = 0, vocabulary - 1
+        return targets
+
+    def logits(self, extras: bool) -> Iterator[Finding]:
+        batch, length, vocabulary = 2, 4, 17_001
+        count = batch * length
+        x = self._random(count, vocabulary, unit=2**-4) - 8
+        x[:, 1234::5000] += 10  # a few columns hold most of the probability
+        inverse_temperature = self._random(count, unit=2**-8) + 1
+        z = x.roll(1, 0) * inverse_temperature[:, None]  # row n − 1 scores position n
+        targets = self._targets(z)
+        live = torch.arange(count, device="cpu") % length > 0
+        grad_logprobs, grad_entropy = self._random(2, count) * live
+        logprobs, entropy, gradient = _exact(
+            z, targets, grad_logprobs, grad_entropy if extras else None
+        )
+        gradient = (gradient * inverse_temperature[:, None]).roll(-1, 0)
+
+        x[~live.roll(-1)] = math.nan
+        logits = Logits(
+            self._send(x, self._dtype).view(batch, length, vocabulary),
+            self._send(targets.masked_fill(~live, IGNORED), torch.int64),
+            self._send(inverse_temperature),
+            shift=1,
+        )
+        stats = self._backend.logits_forward(logits, extras)
+        out = self._unwritten(batch, length, vocabulary, dtype=self._dtype)
+        upstream = self._send(grad_logprobs), self._send(grad_entropy) if extras else None
+        self._backend.logits_backward(logits, stats, *upstream, out)
+
+        yield _value("the log-probs from logits", stats.logprobs, logprobs * live)
+        if extras:
+            yield _value("the entropy from logits", stats.entropy, entropy * live)
+        limit = _GRADIENT_LIMITS[self._dtype]
+        yield _gradient("the logits' gradient", out.view(count, vocabulary), gradient, limit)
+
+    def head(self, extras: bool) -> Iterator[Finding]:
+        count, size, vocabulary = 150, 256, 1003
+        scale, softcap, parked = (1.25, 20.0, 0) if extras else (1.0, 0.0, 80)
+        hidden, weight = self._random(count, size), self._random(vocabulary, size, unit=2**-9)
+        bias = self._random(vocabulary) * extras
+        inverse_temperature = self._random(count, unit=2**-8) + 1
+        z = (hidden @ weight.T + bias) * scale
+        slope = torch.ones_like(z)
+        if softcap:
+            z = softcap * (z / softcap).tanh()
+            slope -= (z / softcap).square()
+        targets = self._targets(z)
+        grad_logprobs, grad_entropy = self._random(2, count)
+        logprobs, entropy, gradient = _exact(
+            z * inverse_temperature[:, None],
+            targets,
+            grad_logprobs,
+            grad_entropy if extras else None,
+        )
+        gradient *= slope * inverse_temperature[:, None] * scale
+
+        rows = Rows(
+            self._send(hidden, self._dtype),
+            self._send(targets, torch.int64),
+            self._send(inverse_temperature),
+            scale,
+            softcap,
+        )
+        kernels = self._backend.slab_kernels(rows)
+        moments = algebra.initial(count, rows.hidden)
+        slabs = []
+        for start in range(0, vocabulary, kernels.width):
+            columns = slice(start, start + kernels.width)
+            slab_bias = self._send(bias[columns]) if extras else None
+            slab = Slab(start, self._send(weight[columns], self._dtype), slab_bias)
+            cache = self._cache(len(slab.weight), parked) if parked else None
+            kernels.forward(slab, moments, cache, extras)
+            slabs.append((columns, slab, cache))
+        stats = self._backend.finish(moments, vocabulary, extras)
+
+        upstream = self._send(grad_logprobs), self._send(grad_entropy) if extras else None
+        coefficients = algebra.coefficients(stats, *upstream)
+        coefficients[Coefficient.BASE :] *= rows.inverse_temperature * scale
+        coefficients[Coefficient.TARGET] *= self._send(slope.gather(1, targets[:, None])[:, 0])
+        hidden_grad = kernels.new_hidden_grad()
+        weight_grad = self._unwritten(vocabulary, size, dtype=self._dtype)
+        bias_grad = self._unwritten(vocabulary)
+        for columns, slab, cache in slabs:
+            kernels.gradient(slab, coefficients, cache, None)
+            kernels.write_weight_grad(weight_grad[columns])
+            kernels.write_bias_grad(bias_grad[columns])
+            kernels.add_hidden_grad(slab, hidden_grad)
+
+        yield _value("the log-probs from hidden states", stats.logprobs, logprobs)
+        if extras:
+            yield _value("the entropy from hidden states", stats.entropy, entropy)
+        limit = _GRADIENT_LIMITS[self._dtype]
+        if self._dtype == torch.float32 and self._device.type == "cuda" and gpu.allows_tf32():
+            limit = _TF32_LIMIT
+        yield _gradient("the hidden states' gradient", hidden_grad, gradient @ weight, limit)
+        yield _gradient("the head's gradient", weight_grad, gradient.T @ hidden, limit)
+        yield _gradient("the bias's gradient", bias_grad, gradient.sum(0), limit)
+
+    def _cache(self, columns: int, count: int) -> Cache:
+        maxima = self._unwritten(-(-columns // self._backend.tile), count)
+        return Cache(self._unwritten(columns, count, dtype=self._dtype), maxima)
+
+    def _sequences(self) -> tuple[Tensor, Tensor, Tensor]:
+        """`[4, T]` log-probs, those of a model close by, and which of them are live."""
+        policy = self._random(4, 1301) - 2
+        return policy, policy + self._random(4, 1301, unit=2**-8), self._random(4, 1301) > -1
+
+    def preference_epilogue(self) -> Iterator[Finding]:
+        if not isinstance(self._backend, PreferenceEpilogue):
+            return
+        beta = 0.125
+        policy, reference, live = self._sequences()
+        chosen, rejected = ((policy - reference) * live).sum(1).view(2, 2)
+        z = beta * (chosen - rejected)
+        slope = -beta * (-z).sigmoid()
+        exact = torch.cat([slope, -slope])[:, None] * live
+
+        pairs = Pairs(
+            policy=self._send(policy).view(-1),
+            reference=self._send(reference).view(-1),
+            live=self._send(live, torch.bool).view(-1),
+            offsets=None,
+            per_pair=None,
+            per_token_reference=True,
+            pair_count=2,
+        )
+        options = PreferenceOptions(int(Link.SIGMOID), int(BetaMode.CONSTANT), beta, 0.0, 0.0, 0.0)
+        terms, derivative = self._backend.preference_epilogue(pairs, options)
+        yield _value("the DPO loss", terms[PreferenceTerm.LOSS], -z.sigmoid().log())
+        limit = _GRADIENT_LIMITS[torch.float32]
+        yield _gradient("the DPO loss's gradient", derivative.view(4, -1), exact, limit)
+
+    def policy_epilogue(self) -> Iterator[Finding]:
+        if not isinstance(self._backend, PolicyEpilogue):
+            return
+        low, high, kl_coef = 0.8, 1.2, 0.25
+        policy, old, live = self._sequences()
+        advantages = policy.new_tensor([1.5, -0.5, -1, 0.25])
+        ratio, delta = (policy - old).exp(), old - policy
+        plain, clipped = -advantages[:, None] * torch.stack([ratio, ratio.clamp(low, high)])
+        share = live.double() / live.sum(1, keepdim=True)
+        loss = (plain.maximum(clipped) + kl_coef * (delta.expm1() - delta)) * share
+        exact = (plain * (plain >= clipped) - kl_coef * delta.expm1()) * share
+
+        rollouts = Rollouts(
+            policy=self._send(policy).view(-1),
+            entropy=None,
+            old=self._send(old).view(-1),
+            reference=self._send(old).view(-1),
+            advantages=self._send(advantages),
+            weights=None,
+            reshape=None,
+            live=self._send(live, torch.bool).view(-1),
+            offsets=None,
+            per_token_advantages=False,
+            sequence_count=4,
+        )
+        options = PolicyOptions(
+            surrogate=int(Surrogate.CLIPPED),
+            level=int(Level.TOKEN),
+            estimator=int(Estimator.K3),
+            correct_kl=False,
+            average=True,
+            log_low=math.log(low),
+            log_high=math.log(high),
+            log_dual=math.inf,
+            power=0.0,
+            kl_coef=kl_coef,
+            entropy_coef=0.0,
+        )
+        out = PolicyResults(
+            self._unwritten(len(PolicyTerm), 4), self._unwritten(live.numel()), None
+        )
+        self._backend.policy_epilogue(rollouts, options, out)
+        yield _value("the GRPO loss", out.terms[PolicyTerm.LOSS], loss.sum(1))
+        limit = _GRADIENT_LIMITS[torch.float32]
+        yield _gradient("the GRPO loss's gradient", out.by_policy.view(4, -1), exact, limit)

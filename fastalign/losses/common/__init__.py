@@ -1,0 +1,1 @@
+"""What every loss shares: reading its inputs, and dividing its total."""

@@ -1,0 +1,132 @@
+"""What every loss does first and last: read the models' outputs, and divide the total."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastalign.arguments import check_number, check_tensor, readable
+from fastalign.backends.interface import accumulator_dtype
+from fastalign.logprobs.lazy import LazyLogits
+from fastalign.logprobs.stats import TokenStats, check_inplace, compute
+from fastalign.logprobs.targets import Common, parse_targets
+
+#: A model's output: logits `[..., V]`, lazy logits, per-token log-probs, or token statistics.
+Source = Tensor | LazyLogits | TokenStats
+
+
+class LossOutput(NamedTuple):
+    """A scalar loss, and detached scalars to log, which stay on the device."""
+
+    loss: Tensor
+    metrics: dict[str, Tensor]
+
+
+class Batch:
+    """The labels of one call, and the reading of each model's output against them.
+
+    Every per-token tensor that it returns is flat, float32 or float64, and 0 where ignored.
+
+    Args:
+        policy, others: Every `Source` of the call, to tell whether an option would be ignored.
+    """
+
+    def __init__(self, labels: Tensor, common: Common, policy: Source, *others: object) -> None:
+        self.targets = targets = parse_targets(labels, common)
+        self.sequences = targets.sequences
+        self.device = labels.device
+        check_inplace(policy, targets)
+        has_temperature = isinstance(targets.temperature, Tensor) or targets.temperature != 1
+        if has_temperature and not any(self._is_logits(source) for source in (policy, *others)):
+            raise ValueError(
+                "temperature applies to logits, and this call has only log-probs. Pass it to the "
+                "call that computes them."
+            )
+
+    def pair_count(self) -> int:
+        """The number of pairs, for a batch of chosen sequences followed by their rejected ones."""
+        count = self.sequences.count
+        if count % 2:
+            raise ValueError(
+                f"labels has shape {list(self.sequences.shape)} and holds {count} sequences; "
+                "expected an even number, [2 · pairs, T]: the chosen ones, then the rejected ones."
+            )
+        return count // 2
+
+    def stats(self, name: str, source: Source, outputs: Sequence[str] = ()) -> TokenStats:
+        """The log-probs of the argument called `name`, and the fields that `outputs` names."""
+        if not isinstance(source, TokenStats):
+            if isinstance(source, LazyLogits) or self._is_logits(source):
+                return compute(name, source, self.targets, outputs, self.targets.ids.shape)
+            source = TokenStats(source)
+        fields = {}
+        for output in outputs:
+            if getattr(source, output) is None:
+                raise ValueError(
+                    f"This loss needs the {output} of {name}. Pass logits, a LazyLogits, or "
+                    f"token_stats(..., outputs=({output!r},))."
+                )
+            fields[output] = self.per_token(f"{name}.{output}", getattr(source, output))
+        return TokenStats(self.sequences.or_nan(self.per_token(name, source.logprobs)), **fields)
+
+    def frozen_logprobs(self, name: str, source: Source) -> Tensor:
+        """The log-probs of a model that gets no gradient."""
+        with torch.no_grad():
+            return self.stats(name, source).logprobs
+
+    def holds_sums(self, source: Source) -> bool:
+        """Whether `source` has one value for each sequence, rather than for each token."""
+        if not isinstance(source, Tensor) or source.shape == self.sequences.shape:
+            return False
+        return source.shape == (self.sequences.count,)
+
+    def per_token(self, name: str, values: Tensor) -> Tensor:
+        """Checks and flattens a tensor that has the shape of the labels."""
+        check_tensor(name, values, device=self.device)
+        if values.shape != self.sequences.shape:
+            raise ValueError(
+                f"{name} has shape {list(values.shape)} but labels has shape "
+                f"{list(self.sequences.shape)}; values per token need the labels' shape."
+            )
+        return self.sequences.masked(values.reshape(-1).to(accumulator_dtype(values.dtype)))
+
+    def vector(self, name: str, values: Tensor, size: int, dtype: torch.dtype) -> Tensor:
+        """Checks a real tensor with one value for each of `size` sequences or pairs."""
+        check_tensor(name, values, None, self.device)
+        if values.shape != (size,) or values.is_complex():
+            raise ValueError(
+                f"{name} has shape {list(values.shape)} but labels has shape "
+                f"{list(self.sequences.shape)}; expected real values of shape [{size}]."
+            )
+        return values.to(dtype)
+
+    def _is_logits(self, source: object) -> bool:
+        if isinstance(source, Tensor):
+            return source.ndim == len(self.sequences.shape) + 1
+        return isinstance(source, LazyLogits)
+
+
+def check_normalizer(normalizer: float | Tensor | None, name: str = "normalizer") -> None:
+    """Raises unless `normalizer` is None, or one number that is finite and not negative."""
+    if isinstance(normalizer, Tensor):
+        if normalizer.numel() != 1:
+            raise ValueError(f"{name} has shape {list(normalizer.shape)}; expected one number.")
+        if readable(normalizer):
+            check_number(name, normalizer.item(), at_least=0)
+    elif normalizer is not None:
+        check_number(name, normalizer, at_least=0)
+
+
+def divide(total: Tensor, count: int | Tensor, normalizer: float | Tensor | None) -> Tensor:
+    """`total` over the caller's `normalizer`, or else over `count`. Nothing over nothing is 0."""
+    denominator = count if normalizer is None else normalizer
+    if isinstance(denominator, Tensor):
+        denominator = denominator.detach().reshape(()).to(total)
+    elif denominator > 0:
+        return total / denominator
+    else:
+        denominator = torch.zeros_like(total)
+    return total / torch.where((denominator == 0) & (total == 0), 1, denominator)

@@ -1,0 +1,1 @@
+"""GRPO, PPO, REINFORCE and IS reshape."""

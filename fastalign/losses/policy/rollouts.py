@@ -1,0 +1,187 @@
+"""The options and the arrays that every policy-gradient loss has, checked and put in one form."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fastalign.arguments import check_choice, check_number, check_tensor
+from fastalign.backends.policy_epilogue import Rollouts
+from fastalign.logprobs.stats import TokenStats
+from fastalign.losses.common.batch import Batch, Source
+from fastalign.objectives.policy import KL_ESTIMATORS
+
+AGGREGATIONS = ("token_mean", "sequence_mean", "sequence_sum")
+LEVELS = ("token", "sequence")
+SAPO_TEMPERATURES, VESPO_K, VESPO_LAMBDA = (1.0, 1.05), (2.0, 3.0), (3.0, 2.0)
+
+
+@dataclass(frozen=True)
+class Regularizers:
+    """The terms that any of the losses may add: `kl_coef · KL − entropy_coef · H`."""
+
+    kl_coef: float
+    kl_estimator: str
+    correct_kl: bool
+    entropy_coef: float
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What to compute from a batch of rollouts.
+
+    Attributes:
+        surrogate: "clipped" or "reshaped", which are fused, or "sapo", "vespo" or "gmpo".
+        level: "token", or the "mean" or "sum" of the sequence's log-ratios.
+        aggregation: One of `AGGREGATIONS`, or "padded_mean" for Dr. GRPO's `B × T`.
+        log_low, log_high, log_dual: Bounds on the log-ratio.
+        power: Of the "reshaped" weight, which `log_high` caps.
+        sapo_temperatures, vespo_k, vespo_lambda: For advantages ≥ 0, and for those below.
+    """
+
+    surrogate: str
+    level: str
+    aggregation: str
+    regularizers: Regularizers
+    log_low: float = -math.inf
+    log_high: float = math.inf
+    log_dual: float = math.inf
+    power: float = 0.0
+    sapo_temperatures: tuple[float, float] = SAPO_TEMPERATURES
+    vespo_k: tuple[float, float] = VESPO_K
+    vespo_lambda: tuple[float, float] = VESPO_LAMBDA
+
+
+def check_regularizers(
+    reference: Source | None,
+    kl_coef: float,
+    kl_estimator: str,
+    kl_ratio_correction: bool,
+    entropy_coef: float,
+) -> Regularizers:
+    """Checks the keywords of the KL and entropy terms."""
+    kl_coef = check_number("kl_coef", kl_coef, at_least=0)
+    check_choice("kl_estimator", kl_estimator, KL_ESTIMATORS)
+    if not isinstance(kl_ratio_correction, bool):
+        raise TypeError(f"kl_ratio_correction is True or False, got {kl_ratio_correction!r}.")
+    if reference is None and (kl_coef != 0 or kl_estimator != "k3" or kl_ratio_correction):
+        raise ValueError(
+            "kl_coef, kl_estimator and kl_ratio_correction would be ignored without a reference; "
+            "pass reference=, or leave them out."
+        )
+    entropy_coef = check_number("entropy_coef", entropy_coef)
+    return Regularizers(kl_coef, kl_estimator, kl_ratio_correction, entropy_coef)
+
+
+def clip_bounds(
+    epsilon: float, epsilon_high: float | None, dual_clip: float | None
+) -> tuple[float, float, float]:
+    """Checks PPO's clip, and returns the logs of its low, high and dual bounds."""
+    low = check_number("epsilon", epsilon, at_least=0)
+    high = low if epsilon_high is None else check_number("epsilon_high", epsilon_high, at_least=0)
+    log_dual = math.inf
+    if dual_clip is not None:
+        log_dual = math.log(check_number("dual_clip", dual_clip, above=1))
+    return math.log1p(-low) if low < 1 else -math.inf, math.log1p(high), log_dual
+
+
+def require_old_logprobs(old_logprobs: Source | None) -> None:
+    """Raises for the None that `grpo_loss` alone reads as "on policy"."""
+    if old_logprobs is None:
+        raise TypeError(
+            "old_logprobs is None; expected the log-probs of the policy that drew the samples. "
+            "On policy, use grpo_loss or reinforce_loss."
+        )
+
+
+def read_rollouts(
+    batch: Batch,
+    objective: Objective,
+    policy: Source,
+    advantages: Tensor,
+    old_logprobs: Source | None,
+    reference: Source | None,
+    weights: Tensor | None,
+) -> Rollouts:
+    """Checks and flattens the arrays. Only the log-probs and the entropy keep a gradient."""
+    extra = objective.regularizers
+    advantages, per_token_advantages = _constants(batch, "advantages", advantages)
+    if weights is not None:
+        weights, per_token = _constants(batch, "weights", weights)
+        weights = weights if per_token else batch.sequences.masked(batch.sequences.spread(weights))
+
+    uses_sum = objective.level != "token" and objective.surrogate not in ("vespo", "gmpo")
+    old = _frozen(batch, "old_logprobs", old_logprobs, uses_sum and not extra.correct_kl)
+    is_linear = extra.kl_estimator == "k1" and not extra.correct_kl
+    frozen = _frozen(batch, "reference", reference, is_linear)
+
+    has_entropy = isinstance(policy, TokenStats) and policy.entropy is not None
+    outputs = ("entropy",) if has_entropy or extra.entropy_coef != 0 else ()
+    stats = batch.stats("policy", policy, outputs)
+    logprobs, entropy, dtype = stats.logprobs, stats.entropy, stats.logprobs.dtype
+    if entropy is not None:
+        # Even a gradient of zeros would make the primitive's backward recompute its cache.
+        entropy = (entropy if extra.entropy_coef != 0 else entropy.detach()).to(dtype)
+    return Rollouts(
+        logprobs,
+        entropy,
+        _per_token(batch, old, logprobs),
+        _per_token(batch, frozen, logprobs),
+        advantages.to(dtype),
+        None if weights is None else weights.to(dtype),
+        None,
+        batch.sequences.live,
+        batch.sequences.offsets,
+        per_token_advantages,
+        batch.sequences.count,
+    )
+
+
+def _constants(batch: Batch, name: str, values: Tensor) -> tuple[Tensor, bool]:
+    """Flat values with no gradient, and whether there is one for each token."""
+    check_tensor(name, values, None, batch.device)
+    if values.is_complex() or not (
+        batch.holds_sums(values) or values.shape == batch.sequences.shape
+    ):
+        raise ValueError(
+            f"{name} has shape {list(values.shape)} but labels has shape "
+            f"{list(batch.sequences.shape)}; expected real values in the labels' shape, or one for "
+            f"each sequence: [{batch.sequences.count}]."
+        )
+    values = values.detach() if values.is_floating_point() else values.float()
+    if batch.holds_sums(values):
+        return values, False
+    return batch.per_token(name, values), True
+
+
+def _frozen(
+    batch: Batch, name: str, source: Source | None, sums_suffice: bool
+) -> tuple[Tensor, bool] | None:
+    """Log-probs with no gradient, and whether they are sums over each sequence."""
+    if source is None:
+        return None
+    if not (isinstance(source, Tensor) and batch.holds_sums(source)):
+        return batch.frozen_logprobs(name, source), False
+    if not sums_suffice:
+        raise ValueError(
+            f"{name} has shape {list(source.shape)} but labels has shape "
+            f"{list(batch.sequences.shape)}. These options need a log-prob for each token, not "
+            "a sum for each sequence."
+        )
+    check_tensor(name, source, device=batch.device)
+    return source.detach(), True
+
+
+def _per_token(batch: Batch, frozen: tuple[Tensor, bool] | None, logprobs: Tensor) -> Tensor | None:
+    """Where only a sequence's sum matters, any split of it over the tokens will do."""
+    if frozen is None:
+        return None
+    values, are_sums = frozen[0].to(logprobs.dtype), frozen[1]
+    if not are_sums:
+        return values
+    sequences, logprobs = batch.sequences, logprobs.detach()
+    gap = (values - sequences.sum(logprobs)) / sequences.lengths(logprobs.dtype)
+    return torch.where(sequences.live, logprobs + sequences.spread(gap), 0)

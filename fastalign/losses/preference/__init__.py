@@ -1,0 +1,1 @@
+"""DPO and its family, KTO, the reference-free losses and the reward model."""

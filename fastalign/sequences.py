@@ -1,0 +1,136 @@
+"""Where the sequences of a batch lie, padded or packed, and sums and means over them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fastalign.arguments import INTEGER_DTYPES, check_tensor, readable
+
+
+@dataclass(frozen=True)
+class Sequences:
+    """`N` flat positions in `count` sequences.
+
+    Attributes:
+        shape: Of the labels, or the mask, that were flattened.
+        live: `[N]`, bool: the positions that count.
+        offsets: `[count + 1]`, int64, rising from 0 to `N`, and so always safe to index with.
+            None for a padded batch, whose last dimension is the sequence.
+        owner: `[N]`, the sequence of each position; None for a padded batch.
+        valid: Whether the arguments were sound, where reading them would have taken a host sync.
+            If they were not, results are NaN.
+    """
+
+    shape: torch.Size
+    live: Tensor
+    count: int
+    offsets: Tensor | None = None
+    owner: Tensor | None = None
+    valid: Tensor | None = None
+
+    @staticmethod
+    def locate(live: Tensor, cu_seqlens: Tensor | None = None, shift: bool = False) -> Sequences:
+        """The sequences of a bool mask. With `shift`, no sequence's first position is live."""
+        shape, live, total = live.shape, live.reshape(-1), live.numel()
+        if cu_seqlens is None:
+            count = 1
+            for size in shape[:-1]:
+                count *= size
+            if shift and total > 0:
+                live = live.clone()
+                live.view(count, -1)[:, 0].fill_(False)
+            return Sequences(shape, live, count)
+
+        check_tensor("cu_seqlens", cu_seqlens, INTEGER_DTYPES, live.device)
+        if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] < (2 if total else 1):
+            raise ValueError(
+                f"cu_seqlens has shape {list(cu_seqlens.shape)}; expected [sequences + 1]."
+            )
+        offsets = cu_seqlens.long().clamp(0, total)
+        offsets[:1].fill_(0)
+        offsets[-1:].fill_(total)
+        offsets = offsets.cummax(0).values
+        valid = (offsets == cu_seqlens).all()
+        if readable(valid) and not valid:
+            raise ValueError(
+                f"cu_seqlens must rise from 0 to the number of labels, {total}; got {cu_seqlens}."
+            )
+        positions = torch.arange(total, device=live.device)
+        owner = torch.searchsorted(offsets[1:], positions, right=True)
+        live = live & (positions != offsets[owner]) if shift else live
+        count = offsets.shape[0] - 1
+        return Sequences(shape, live, count, offsets, owner, None if readable(valid) else valid)
+
+    def or_nan(self, values: Tensor) -> Tensor:
+        """`values`, or NaN with a NaN gradient unless the arguments were `valid`."""
+        return values if self.valid is None else values * torch.where(self.valid, 1, torch.nan)
+
+    def masked(self, values: Tensor) -> Tensor:
+        """`[N]`, with 0 in place of whatever an ignored position holds."""
+        return torch.where(self.live, values, 0)
+
+    def sum(self, values: Tensor) -> Tensor:
+        """`[N]` → `[count]`: the sum over each sequence's live tokens."""
+        values = self.masked(values)
+        if self.offsets is None or self.owner is None or self.count == 0:
+            return values.view(self.count, self._length()).sum(1)
+        result: Tensor = _SegmentSum.apply(values, self.offsets, self.owner)
+        return result
+
+    def lengths(self, dtype: torch.dtype) -> Tensor:
+        """`[count]`: the number of live tokens."""
+        return self.sum(self.live.to(dtype))
+
+    def mean(self, values: Tensor) -> Tensor:
+        """`[N]` → `[count]`: the mean over each sequence's live tokens; 0 for an empty one."""
+        return self.sum(values) / self.lengths(values.dtype).clamp(min=1)
+
+    def spread(self, values: Tensor) -> Tensor:
+        """`[count]` → `[N]`: each sequence's value at all of its positions."""
+        if self.offsets is None or self.owner is None or self.count == 0:
+            return values[:, None].expand(self.count, self._length()).reshape(-1)
+        result: Tensor = _SegmentSpread.apply(values, self.offsets, self.owner)
+        return result
+
+    def longest(self) -> int | Tensor:
+        """The most positions that a sequence has, live or not."""
+        return (
+            self._length() if self.offsets is None or not self.count else self.offsets.diff().max()
+        )
+
+    def _length(self) -> int:
+        return self.live.shape[0] // self.count if self.count else 0
+
+
+# The two functions below are each other's derivative. `index_add` would be shorter, but its
+# atomics give other bits on every run.
+
+
+def _segment_sum(values: Tensor, offsets: Tensor) -> Tensor:
+    return torch.segment_reduce(values, "sum", offsets=offsets, unsafe=True)
+
+
+class _SegmentSum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, offsets: Tensor, owner: Tensor) -> Tensor:
+        ctx.save_for_backward(owner)
+        return _segment_sum(values, offsets)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return grad[ctx.saved_tensors[0]], None, None
+
+
+class _SegmentSpread(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, offsets: Tensor, owner: Tensor) -> Tensor:
+        ctx.save_for_backward(offsets)
+        return values[owner]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return _segment_sum(grad, ctx.saved_tensors[0]), None, None

@@ -1,0 +1,53 @@
+from unittest import mock
+
+import pytest
+import torch
+
+from fastalign.backends import registry
+from fastalign.backends.preference_epilogue import PreferenceEpilogue
+from fastalign.backends.verify import comparison
+from tests.backends.faulty import LosesLastColumn, RoundsItsLogits, WrongGradient
+from tests.suite.cases import DTYPES, name_of
+
+CPU = torch.device("cpu")
+
+
+def failures(backend, part, device=CPU, dtype=torch.bfloat16):
+    findings = comparison.compare(backend, device, dtype, part, thorough=True)
+    return {finding.quantity for finding in findings if not finding.passed}
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
+@pytest.mark.parametrize("part", comparison.PARTS)
+def test_every_backend_passes(target, part, dtype):
+    device = torch.empty(0, device=target.device).device
+    assert not failures(registry.select(target.backend, device, dtype), part, device, dtype)
+
+
+@pytest.mark.parametrize(
+    ("faulty", "part", "quantity"),
+    [
+        (WrongGradient, "logits", "the logits' gradient"),
+        (LosesLastColumn, "logits", "the logits' gradient"),
+        (RoundsItsLogits, "head", "the log-probs from hidden states"),
+    ],
+)
+def test_a_planted_fault_is_found_in_its_own_part(faulty, part, quantity):
+    found = {each: failures(faulty("triton"), each) for each in comparison.PARTS}
+    assert quantity in found.pop(part)
+    assert not any(found.values())
+
+
+def test_faults_in_the_epilogues_are_found():
+    backend = registry.load("cpu")
+    if not isinstance(backend, PreferenceEpilogue):
+        pytest.skip(backend)
+    pairs, tokens = backend.preference_epilogue, backend.policy_epilogue
+    with mock.patch.multiple(
+        backend,
+        preference_epilogue=lambda arrays, options: pairs(arrays, options._replace(smoothing=0.01)),
+        policy_epilogue=lambda arrays, options, out: tokens(
+            arrays, options._replace(log_high=0.2), out
+        ),
+    ):
+        assert len(failures(backend, "epilogues")) == 4

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import warnings
 from typing import Any
 
 import torch
@@ -11,6 +12,9 @@ from torch import Tensor
 FLOAT_DTYPES = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 INTEGER_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
+#: Replaces every live label of a call whose arguments failed a check that could not be read.
+UNSOUND = -(2**61)
+
 
 def readable(tensor: Tensor) -> bool:
     """Whether the values can be looked at for free: no host sync, and no trace to break.
@@ -18,6 +22,44 @@ def readable(tensor: Tensor) -> bool:
     Where they cannot, a bad value must turn the result into NaN instead of raising.
     """
     return not torch.compiler.is_compiling() and tensor.is_cpu and type(tensor) is Tensor
+
+
+def require(condition: Tensor, message: str) -> Tensor | None:
+    """Raises unless the scalar holds. One that is not `readable` is returned, to be applied."""
+    if not readable(condition):
+        return condition
+    if not condition:
+        raise ValueError(message)
+    return None
+
+
+def both(first: Tensor | None, second: Tensor | None) -> Tensor | None:
+    """Joins two results of `require`."""
+    return first if second is None else second if first is None else first & second
+
+
+def warn(message: str) -> None:
+    """Warns, except while compiling, where that would break the graph."""
+    if not torch.compiler.is_compiling():
+        warnings.warn(message, stacklevel=2)
+
+
+def scalar(number: float) -> Any:
+    """`number`, or while compiling a tensor of it, which any value can share a graph with.
+
+    The compiler keeps a float symbolic only in arithmetic and comparisons. Anything else, such as
+    `math.log`, `clamp` or `where`, would compile again for each value of a schedule.
+    """
+    if not torch.compiler.is_compiling():
+        return number
+    return torch.ones((), dtype=torch.float64, device="cpu") * number
+
+
+def log(number: float) -> Any:
+    """The `scalar` of a number's logarithm, which is −∞ from 0 down."""
+    if number <= 0:
+        return -math.inf
+    return scalar(number).log() if torch.compiler.is_compiling() else math.log(number)
 
 
 def check_tensor(
@@ -74,6 +116,21 @@ def check_choice(name: str, value: Any, choices: tuple[str, ...]) -> None:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}; got {value!r}.")
 
 
+def read_mask(name: str, mask: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Where `mask` is not 0, and the result of `require` that it is a mask at all."""
+    check_tensor(name, mask, None)
+    if mask.dtype == torch.bool:
+        return mask, None
+    valid = require(
+        (mask >= 0).all(),
+        f"{name} holds a negative number or NaN; expected 0 and 1. For labels, pass "
+        "labels != -100, and for an additive attention mask, mask == 0.",
+    )
+    if valid is None and mask.is_floating_point() and mask.frac().any():
+        warn(f"{name} holds fractions, and each counts as 1. To weight tokens, use weights=.")
+    return mask != 0, valid
+
+
 def positive_or_nan(name: str, values: Tensor) -> Tensor:
     """Raises for values that are not positive and finite or, if unreadable, makes them NaN."""
     good = (values > 0) & (values < math.inf)
@@ -84,10 +141,17 @@ def positive_or_nan(name: str, values: Tensor) -> Tensor:
     return values
 
 
-def check_label_range(lowest: int, highest: int, vocabulary: int) -> None:
-    """Raises if the lowest or the highest live label names no column."""
+def check_label_range(lowest: int, highest: int, vocabulary: int, from_logits: bool) -> None:
+    """Raises if the lowest or the highest live label is not in the vocabulary."""
+    if lowest == UNSOUND:
+        raise ValueError(
+            "mask holds a negative number or NaN, or cu_seqlens does not rise from 0 to the number "
+            "of labels."
+        )
     if lowest < 0 or highest >= vocabulary:
+        hint = " If these are hidden states, pass LazyLogits(hidden, head.weight)."
         raise IndexError(
             f"Label {lowest if lowest < 0 else highest} is outside the vocabulary "
             f"[0, {vocabulary}). To leave a position out, give it ignore_index or a mask of 0."
+            f"{hint if from_logits and lowest >= 0 else ''}"
         )

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastalign.arguments import INTEGER_DTYPES, check_tensor, readable
+from fastalign.arguments import INTEGER_DTYPES, both, check_tensor, readable
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,12 @@ class Sequences:
     valid: Tensor | None = None
 
     @staticmethod
-    def locate(live: Tensor, cu_seqlens: Tensor | None = None, shift: bool = False) -> Sequences:
+    def locate(
+        live: Tensor,
+        cu_seqlens: Tensor | None = None,
+        shift: bool = False,
+        valid: Tensor | None = None,
+    ) -> Sequences:
         """The sequences of a bool mask. With `shift`, no sequence's first position is live."""
         shape, live, total = live.shape, live.reshape(-1), live.numel()
         if cu_seqlens is None:
@@ -43,7 +48,7 @@ class Sequences:
             if shift and total > 0:
                 live = live.clone()
                 live.view(count, -1)[:, 0].fill_(False)
-            return Sequences(shape, live, count)
+            return Sequences(shape, live, count, valid=valid)
 
         check_tensor("cu_seqlens", cu_seqlens, INTEGER_DTYPES, live.device)
         if cu_seqlens.ndim != 1 or cu_seqlens.shape[0] < (2 if total else 1):
@@ -54,16 +59,17 @@ class Sequences:
         offsets[:1].fill_(0)
         offsets[-1:].fill_(total)
         offsets = offsets.cummax(0).values
-        valid = (offsets == cu_seqlens).all()
-        if readable(valid) and not valid:
+        rises = (offsets == cu_seqlens).all()
+        if not readable(rises):
+            valid = both(valid, rises)
+        elif not rises:
             raise ValueError(
                 f"cu_seqlens must rise from 0 to the number of labels, {total}; got {cu_seqlens}."
             )
         positions = torch.arange(total, device=live.device)
         owner = torch.searchsorted(offsets[1:], positions, right=True)
         live = live & (positions != offsets[owner]) if shift else live
-        count = offsets.shape[0] - 1
-        return Sequences(shape, live, count, offsets, owner, None if readable(valid) else valid)
+        return Sequences(shape, live, offsets.shape[0] - 1, offsets, owner, valid)
 
     def or_nan(self, values: Tensor) -> Tensor:
         """`values`, or NaN with a NaN gradient unless the arguments were `valid`."""
@@ -96,6 +102,11 @@ class Sequences:
         result: Tensor = _SegmentSpread.apply(values, self.offsets, self.owner)
         return result
 
+    def first(self) -> Tensor:
+        """`[N]`, bool: each sequence's first live token."""
+        lengths = self.lengths(torch.float32).long()
+        return self.live & (self.live.cumsum(0) == self.spread(lengths.cumsum(0) - lengths + 1))
+
     def longest(self) -> int | Tensor:
         """The most positions that a sequence has, live or not."""
         return (
@@ -111,7 +122,9 @@ class Sequences:
 
 
 def _segment_sum(values: Tensor, offsets: Tensor) -> Tensor:
-    return torch.segment_reduce(values, "sum", offsets=offsets, unsafe=True)
+    # It adds one value at a time, which in float32 loses whole units over a long sequence.
+    wide = values if values.is_mps else values.double()
+    return torch.segment_reduce(wide, "sum", offsets=offsets.contiguous(), unsafe=True).to(values)
 
 
 class _SegmentSum(torch.autograd.Function):

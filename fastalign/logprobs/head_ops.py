@@ -130,7 +130,7 @@ def _head_forward(
     head = Head(weight, bias, sharding.locate(weight, targets, group, hidden, shift))
     _check_again(hidden, head)
     count, lowest, highest = summary.tolist()
-    check_label_range(lowest, highest, head.shard.vocabulary)
+    check_label_range(lowest, highest, head.shard.vocabulary, False)
     stats, ticket = _empty_results(hidden, targets, dtype)
     for result in stats:
         result.zero_()

@@ -53,7 +53,7 @@ def _logits_forward(
     check_allocated("logits", logits)
     if targets.is_cpu:
         lowest, highest = targets.masked_fill(targets == IGNORED, 0).aminmax()
-        check_label_range(int(lowest), int(highest), logits.shape[-1])
+        check_label_range(int(lowest), int(highest), logits.shape[-1], True)
     return kernels.logits_forward(Logits(logits, targets, inverse_temperature, shift), extras)
 
 

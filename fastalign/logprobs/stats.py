@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -23,6 +23,9 @@ OUTPUTS = ("entropy", "mean_logits", "is_top1", "log_sum_sq_probs")
 
 #: Kernels count positions and columns in 32 bits. Offsets into memory have 64.
 MAX_SIZE = 2**31 - 2**16
+
+#: The live mask in the labels' shape, the offsets of packed sequences, and `shift`.
+Origin = tuple[Tensor, Tensor | None, bool]
 
 
 @dataclass(frozen=True)
@@ -45,6 +48,18 @@ class TokenStats:
     is_top1: Tensor | None = None
     log_sum_sq_probs: Tensor | None = None
 
+    # Not a field, so a copy whose values were sliced or replaced does not claim it.
+    _origin: ClassVar[Origin | None] = None
+
+
+AnyStats = TypeVar("AnyStats", bound=TokenStats)
+
+
+def with_origin(stats: AnyStats, origin: Origin | None) -> AnyStats:
+    """Notes on `stats` how they were made, for the loss that will take them."""
+    object.__setattr__(stats, "_origin", origin)
+    return stats
+
 
 def token_logprobs(logits: Tensor | LazyLogits, labels: Tensor, **common: Unpack[Common]) -> Tensor:
     """`log softmax(logits)[labels]`, differentiable, with no tensor of tokens × vocabulary.
@@ -66,16 +81,28 @@ def token_stats(
     labels: Tensor,
     *,
     outputs: Sequence[str] = ("entropy",),
+    detach_entropy: bool = False,
     **common: Unpack[Common],
 ) -> TokenStats:
-    """`token_logprobs`, and in the same pass the `TokenStats` fields that `outputs` names."""
+    """`token_logprobs`, and in the same pass the `TokenStats` fields that `outputs` names.
+
+    Args:
+        detach_entropy: Says that the entropy is only logged, which saves a frozen head a matmul.
+    """
     if isinstance(outputs, str):
         raise TypeError(f"outputs is a sequence of names; write outputs=({outputs!r},).")
     for name in outputs:
         check_choice("each of outputs", name, OUTPUTS)
     targets = parse_targets(labels, common)
     check_inplace(logits, targets)
-    return compute("logits", logits, targets, outputs, targets.sequences.shape)
+    if detach_entropy and "entropy" not in outputs:
+        raise ValueError('detach_entropy=True would be ignored without "entropy" in outputs.')
+    sequences = targets.sequences
+    fields = compute("logits", logits, targets, outputs, detach_entropy)
+    # Backward reads the operator's own results, and the caller may change these in place.
+    stats = TokenStats(**{name: x.view(sequences.shape).clone() for name, x in fields.items()})
+    origin = sequences.live.view(sequences.shape), sequences.offsets, bool(targets.shift)
+    return with_origin(stats, origin)
 
 
 def check_inplace(logits: object, targets: Targets) -> None:
@@ -91,9 +118,9 @@ def compute(
     logits: Tensor | LazyLogits,
     targets: Targets,
     outputs: Sequence[str],
-    shape: Sequence[int],
-) -> TokenStats:
-    """Runs the primitive on the argument called `name`, and returns results of `shape`."""
+    detach_entropy: bool = False,
+) -> dict[str, Tensor]:
+    """Runs the primitive on the argument called `name`. Returns flat `TokenStats` fields."""
     if isinstance(logits, LazyLogits):
         parts = logits._parts
         _check_shape(f"{name}'s hidden", parts.hidden, targets)
@@ -103,8 +130,10 @@ def compute(
         _check_shape(name, logits, targets)
         _check_size(logits.shape[-1], targets)
         stats = from_logits(logits, targets, bool(outputs))
-    fields = {output: _field(stats, output).view(shape) for output in outputs}
-    return TokenStats(stats.logprobs.view(shape), **fields)
+    fields = {output: _field(stats, output) for output in outputs}
+    if detach_entropy:
+        fields["entropy"] = fields["entropy"].detach()
+    return {"logprobs": stats.logprobs, **fields}
 
 
 def _check_shape(name: str, tensor: Tensor, targets: Targets) -> None:
@@ -132,4 +161,4 @@ def _field(stats: Stats, name: str) -> Tensor:
     if name == "is_top1":
         return stats.details[int(Detail.IS_TOP1)] > 0
     row = Detail.MEAN_LOGIT if name == "mean_logits" else Detail.LOG_SUM_SQ
-    return stats.details[int(row)].clone()
+    return stats.details[int(row)]

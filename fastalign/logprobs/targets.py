@@ -10,10 +10,12 @@ from torch import Tensor
 
 from fastalign.arguments import (
     INTEGER_DTYPES,
+    UNSOUND,
     check_choice,
     check_number,
     check_tensor,
     positive_or_nan,
+    read_mask,
 )
 from fastalign.backends.interface import IGNORED
 from fastalign.backends.registry import NAMES
@@ -45,6 +47,16 @@ class Common(TypedDict, total=False):
 
 _KEYWORDS = tuple(Common.__annotations__)
 
+# What other libraries' keywords are called here.
+_OUR_NAMES = {
+    "kl_coef": ("beta", "kl_beta"),
+    "dual_clip": ("delta", "clip_ratio_c"),
+    "epsilon": ("epsilon_low", "cliprange", "clip_ratio"),
+    "level": ("importance_sampling_level",),
+    "mask": ("attention_mask", "completion_mask", "response_mask", "loss_mask"),
+    "normalizer": ("num_items_in_batch",),
+}
+
 
 @dataclass
 class Targets:
@@ -74,13 +86,13 @@ class Targets:
         return (torch.ones_like(self.ids, dtype=dtype) * self.temperature).reciprocal()
 
 
-def parse_targets(labels: Tensor, common: Common) -> Targets:
-    """Checks the labels and the common keywords."""
+def parse_targets(labels: Tensor, common: Common, within: Tensor | None = None) -> Targets:
+    """Checks the labels and the common keywords. Only positions `within` can be live."""
     for keyword in common:
         if keyword not in _KEYWORDS:
             raise TypeError(
                 f"Unexpected keyword argument {keyword!r}. Besides its own, a call takes "
-                f"{', '.join(_KEYWORDS)}."
+                f"{', '.join(_KEYWORDS)}.{_advice(keyword)}"
             )
     check_tensor("labels", labels, INTEGER_DTYPES)
     backend = common.get("backend", "auto")
@@ -92,11 +104,12 @@ def parse_targets(labels: Tensor, common: Common) -> Targets:
         )
 
     ids = labels.long()
-    live = _live(ids, common.get("ignore_index", -100), common.get("mask"))
-    sequences = Sequences.locate(live, common.get("cu_seqlens"), shift)
+    live, valid = _live(ids, common.get("ignore_index", -100), common.get("mask"))
+    live = live if within is None else live & within
+    sequences = Sequences.locate(live, common.get("cu_seqlens"), shift, valid)
     ids = ids.reshape(-1)
     if sequences.valid is not None:
-        ids = torch.where(sequences.valid, ids, -1)
+        ids = torch.where(sequences.valid, ids, UNSOUND)
 
     temperature = common.get("temperature", 1.0)
     if isinstance(temperature, Tensor):
@@ -107,21 +120,30 @@ def parse_targets(labels: Tensor, common: Common) -> Targets:
     return Targets(sequences, ids, int(shift), temperature, backend, inplace)
 
 
-def _live(labels: Tensor, ignore_index: int, mask: Tensor | None) -> Tensor:
+def _advice(keyword: str) -> str:
+    for ours, theirs in _OUR_NAMES.items():
+        if keyword in theirs:
+            where = "" if ours in ("mask", "normalizer") else "In a policy loss "
+            return f" {where}{keyword} is called {ours}."
+    return ""
+
+
+def _live(labels: Tensor, ignore_index: int, mask: Tensor | None) -> tuple[Tensor, Tensor | None]:
     if not isinstance(ignore_index, int):
         raise TypeError(f"ignore_index must be an integer, got {ignore_index!r}.")
     if abs(ignore_index) >= 2**63:
         raise ValueError(f"ignore_index must fit in 64 bits, got {ignore_index}.")
     live = labels != ignore_index
     if mask is None:
-        return live
+        return live, None
     check_tensor("mask", mask, None, labels.device)
     if mask.shape != labels.shape:
         raise ValueError(
             f"mask has shape {list(mask.shape)} but labels has shape {list(labels.shape)}; "
             "they must be equal."
         )
-    return live.logical_and(mask)
+    mask, valid = read_mask("mask", mask)
+    return live & mask, valid
 
 
 def _temperatures(temperature: Tensor, count: int, device: torch.device) -> Tensor:

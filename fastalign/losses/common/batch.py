@@ -8,11 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastalign.arguments import check_number, check_tensor, readable
+from fastalign.arguments import check_number, check_tensor, readable, warn
 from fastalign.backends.interface import accumulator_dtype
 from fastalign.logprobs.lazy import LazyLogits
 from fastalign.logprobs.stats import TokenStats, check_inplace, compute
-from fastalign.logprobs.targets import Common, parse_targets
+from fastalign.logprobs.targets import Common
+from fastalign.losses.common.origins import parse_with_origins, warn_of_lost_shift
 
 #: A model's output: logits `[..., V]`, lazy logits, per-token log-probs, or token statistics.
 Source = Tensor | LazyLogits | TokenStats
@@ -34,13 +35,17 @@ class Batch:
         policy, others: Every `Source` of the call, to tell whether an option would be ignored.
     """
 
-    def __init__(self, labels: Tensor, common: Common, policy: Source, *others: object) -> None:
-        self.targets = targets = parse_targets(labels, common)
+    def __init__(self, labels: Tensor, common: Common, policy: Source, **others: object) -> None:
+        self.targets = targets = parse_with_origins(labels, common, {"policy": policy, **others})
         self.sequences = targets.sequences
         self.device = labels.device
         check_inplace(policy, targets)
         has_temperature = isinstance(targets.temperature, Tensor) or targets.temperature != 1
-        if has_temperature and not any(self._is_logits(source) for source in (policy, *others)):
+        has_logits = any(self._is_logits(source) for source in (policy, *others.values()))
+        origin = policy._origin if isinstance(policy, TokenStats) else None
+        if origin is not None and origin[2] and has_logits and "shift" not in common:
+            warn("policy was made with shift=True. Pass it here too, for this call's logits.")
+        if has_temperature and not has_logits:
             raise ValueError(
                 "temperature applies to logits, and this call has only log-probs. Pass it to the "
                 "call that computes them."
@@ -60,7 +65,10 @@ class Batch:
         """The log-probs of the argument called `name`, and the fields that `outputs` names."""
         if not isinstance(source, TokenStats):
             if isinstance(source, LazyLogits) or self._is_logits(source):
-                return compute(name, source, self.targets, outputs, self.targets.ids.shape)
+                fields = compute(name, source, self.targets, outputs)
+                return TokenStats(self.sequences.or_nan(fields.pop("logprobs")), **fields)
+            if name == "policy" and not self.targets.shift:
+                warn_of_lost_shift(self.per_token(name, source), self.sequences)
             source = TokenStats(source)
         fields = {}
         for output in outputs:

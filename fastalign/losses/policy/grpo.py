@@ -143,7 +143,7 @@ def grpo_loss(
         vespo_lambda=_by_sign("vespo_lambda", vespo_lambda, VESPO_LAMBDA),
     )
     check_normalizer(normalizer)
-    batch = Batch(labels, common, policy, old_logprobs, reference)
+    batch = Batch(labels, common, policy, old_logprobs=old_logprobs, reference=reference)
     rollouts = read_rollouts(batch, objective, policy, advantages, old_logprobs, reference, weights)
     return policy_loss(batch, rollouts, objective, normalizer, old_logprobs)
 

@@ -91,7 +91,7 @@ def is_reshape_loss(
     check_normalizer(normalizer)
     extra = check_regularizers(reference, kl_coef, kl_estimator, kl_ratio_correction, entropy_coef)
     objective = Objective("reshaped", "token" if level == "token" else "sum", aggregation, extra)
-    batch = Batch(labels, common, policy, old_logprobs, reference)
+    batch = Batch(labels, common, policy, old_logprobs=old_logprobs, reference=reference)
     fixed_gamma = _check_gamma(gamma, min_ess, batch.device)
     rollouts = read_rollouts(batch, objective, policy, advantages, old_logprobs, reference, weights)
 

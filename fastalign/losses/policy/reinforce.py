@@ -49,6 +49,6 @@ def reinforce_loss(
     check_normalizer(normalizer)
     extra = check_regularizers(reference, kl_coef, kl_estimator, kl_ratio_correction, entropy_coef)
     objective = Objective("reshaped", "token", aggregation, extra)
-    batch = Batch(labels, common, policy, reference)
+    batch = Batch(labels, common, policy, reference=reference)
     rollouts = read_rollouts(batch, objective, policy, advantages, None, reference, weights)
     return policy_loss(batch, rollouts, objective, normalizer, None)

@@ -92,7 +92,7 @@ def dpo_loss(
         nll_normalizer,
     )
     check_normalizer(normalizer)
-    batch = Batch(labels, common, policy, reference)
+    batch = Batch(labels, common, policy, reference=reference)
     pairs = batch.pair_count()
     per_pair = check_beta(beta, batch, pairs)
 

@@ -70,7 +70,7 @@ def kto_loss(
             "tensor with one beta for each sequence."
         )
     check_normalizer(normalizer)
-    batch = Batch(labels, common, policy, reference)
+    batch = Batch(labels, common, policy, reference=reference)
     sequences, count = batch.sequences, batch.sequences.count
     _check_kl(kl, loss_type, process_group, batch)
     check_tensor("desirable", desirable, (torch.bool,))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from fastalign.arguments import check_choice, check_number, check_tensor
+from fastalign.arguments import both, check_choice, check_number, check_tensor, read_mask
 from fastalign.logprobs.targets import Common
 from fastalign.losses.common.batch import Batch, LossOutput, Source, check_normalizer, divide
 from fastalign.losses.preference.beta import Beta, beta_values, check_beta
@@ -23,7 +24,8 @@ from fastalign.objectives.dpo_scores import box_cox
 from fastalign.objectives.preference import log_odds
 
 if TYPE_CHECKING:
-    from typing_extensions import Unpack
+    from dataclasses import replace
+from typing_extensions import Unpack
 
 
 def cpo_loss(
@@ -199,4 +201,6 @@ def _read_prompt_mask(prompt_mask: Tensor, batch: Batch) -> Tensor:
             f"prompt_mask has shape {list(prompt_mask.shape)} but labels has shape "
             f"{list(batch.sequences.shape)}; they must be equal."
         )
-    return prompt_mask.reshape(-1) != 0
+    in_prompt, valid = read_mask("prompt_mask", prompt_mask.reshape(-1))
+    batch.sequences = replace(batch.sequences, valid=both(batch.sequences.valid, valid))
+    return in_prompt

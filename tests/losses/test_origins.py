@@ -1,0 +1,105 @@
+"""A loss counts what its `TokenStats` scored, and cuts the sequences where they were cut."""
+
+import dataclasses
+import io
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+import fastalign as fa
+
+LOSSES = {
+    "sft": fa.sft_loss,
+    "simpo": fa.simpo_loss,
+    "orpo": fa.orpo_loss,
+    "grpo": lambda policy, labels, **common: fa.grpo_loss(policy, labels, labels / 9, **common),
+    "ipo": lambda policy, labels, **common: fa.dpo_loss(
+        policy, labels, -torch.ones(2, 6), loss_type="ipo", **common
+    ),
+}
+WAYS = {
+    "shift": {"shift": True},
+    "mask": {"mask": torch.arange(12).view(2, 6) % 5 > 0},
+    "ignore_index": {"ignore_index": 3},
+    "packed": {"cu_seqlens": torch.tensor([0, 2, 6, 9, 12])},
+    "packed_and_shifted": {"cu_seqlens": torch.tensor([0, 2, 6, 9, 12]), "shift": True},
+}
+LABELS = torch.arange(12).view(2, 6) % 7
+
+
+@pytest.fixture
+def logits():
+    return (3 * torch.randn(2, 6, 7)).requires_grad_()
+
+
+@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+@pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
+@pytest.mark.parametrize("repeated", [False, True])
+def test_the_loss_is_that_of_the_logits(logits, loss, way, repeated):
+    again = {k: v.clone() if torch.is_tensor(v) else v for k, v in way.items()} if repeated else {}
+    found = loss(fa.token_stats(logits, LABELS, outputs=(), **way), LABELS, **again)
+    expected = loss(logits, LABELS, **way)
+    assert_close(found, expected)
+    assert_close(*(torch.autograd.grad(x.loss, logits) for x in (found, expected)))
+
+
+def test_it_compiles_whole(logits):
+    def loss(logits):
+        return fa.simpo_loss(fa.token_stats(logits, LABELS, **WAYS["packed_and_shifted"]), LABELS)
+
+    compiled = torch.compile(loss, fullgraph=True, backend="eager")
+    assert_close(compiled(logits), fa.simpo_loss(logits, LABELS, **WAYS["packed_and_shifted"]))
+
+
+@pytest.mark.parametrize(
+    ("made", "used", "message"),
+    [
+        (WAYS["packed"], {"cu_seqlens": torch.tensor([0, 3, 6, 9, 12])}, "other sequence bound"),
+        ({"shift": True}, {"shift": False}, "made with shift=True"),
+        ({}, {"shift": True}, "made with shift=False"),
+    ],
+)
+def test_a_conflict_is_an_error(logits, made, used, message):
+    with pytest.raises(ValueError, match=message):
+        fa.sft_loss(fa.token_stats(logits, LABELS, **made), LABELS, **used)
+
+
+@pytest.mark.parametrize("way", ["shift", "mask"])
+def test_a_reference_must_cover_the_live_tokens(logits, way):
+    reference = fa.token_stats(logits.detach(), LABELS, **WAYS[way])
+    with pytest.raises(ValueError, match="reference holds no log-prob for some tokens"):
+        fa.dpo_loss(logits, LABELS, reference)
+    with pytest.raises(ValueError, match="old_logprobs holds no log-prob for some tokens"):
+        fa.grpo_loss(logits, LABELS, torch.ones(2), old_logprobs=reference)
+    compiled = torch.compile(fa.dpo_loss, fullgraph=True, backend="eager")
+    assert compiled(logits, LABELS, reference).loss.isnan()
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_is_no_conflict(logits):
+    stats = fa.token_stats(logits, LABELS, shift=True)
+    narrower = {"shift": True, "mask": LABELS > 2}
+    assert_close(fa.sft_loss(stats, LABELS, **narrower), fa.sft_loss(logits, LABELS, **narrower))
+    packed = WAYS["packed_and_shifted"]
+    assert_close(fa.sft_loss(stats, LABELS, **packed), fa.sft_loss(logits, LABELS, **packed))
+    half = dataclasses.replace(stats, logprobs=stats.logprobs[:1])
+    assert_close(*(fa.sft_loss(x, LABELS[:1], shift=True) for x in (half, logits[:1])))
+
+
+def test_a_shift_that_may_have_been_forgotten_gets_a_warning(logits):
+    prompted = LABELS.index_fill(1, torch.tensor(0), -100)
+    with pytest.warns(UserWarning, match="made with shift=False"):
+        fa.sft_loss(fa.token_stats(logits, prompted), prompted, shift=True)
+    with pytest.warns(UserWarning, match="for this call's logits"):
+        fa.dpo_loss(fa.token_stats(logits, prompted, shift=True), prompted, logits)
+    with pytest.warns(UserWarning, match="Pass shift=True here too"):
+        fa.sft_loss(fa.token_logprobs(logits, LABELS, shift=True), LABELS)
+
+
+def test_saved_statistics_keep_their_origin(logits):
+    file = io.BytesIO()
+    torch.save(fa.token_stats(logits.detach(), LABELS, shift=True), file)
+    with torch.serialization.safe_globals([fa.TokenStats]):
+        stats = torch.load(io.BytesIO(file.getvalue()))
+    assert fa.sft_loss(stats, LABELS).metrics["num_tokens"] == 10

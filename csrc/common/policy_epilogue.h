@@ -7,10 +7,10 @@
 
 namespace fastalign {
 
-constexpr float kMaxExponent = 20;
+constexpr float kMaxLogRatio = 20;
 constexpr float kMaxLogWeight = 1e6f;
 
-enum class Surrogate : int { kClipped, kReshaped };
+enum class Form : int { kClipped, kReshaped };
 enum class Level : int { kToken, kMean, kSum };
 enum class Estimator : int { kK1, kK2, kK3 };
 enum PolicyTerm {
@@ -27,11 +27,12 @@ enum PolicyTerm {
 };
 
 struct PolicyOptions {
-  Surrogate surrogate;
+  Form form;
   Level level;
   Estimator estimator;
   bool correct_kl, average;
   float log_low, log_high, log_dual, power, kl_coef, entropy_coef;
+  const float* reshape;  // may be null
 };
 
 // Null stands for None.
@@ -42,7 +43,6 @@ struct Rollouts {
   const float* reference;
   const float* advantages;
   const float* weights;
-  const float* reshape;
   const bool* live;
   const int64_t* offsets;
   bool per_token_advantages;
@@ -59,7 +59,8 @@ struct Rollouts {
 struct PolicyResults {
   float* terms;
   float* by_policy;
-  float* by_entropy;  // may be null
+  float* by_entropy;   // may be null
+  float* log_weights;  // may be null
 };
 
 // A value, and its derivative by the token's log-prob.
@@ -72,11 +73,12 @@ struct TokenShare {
   float terms[kPolicyTerms];
   float by_logprob;  // directly, by the token's own log-prob
   float by_ratio;    // by x, which may be the whole sequence's
+  float log_weight;
 };
 
 FASTALIGN_INLINE ValueAndSlope capped_exp(float x) {
-  const float value = expf(at_most(x, kMaxExponent));
-  return {value, x > kMaxExponent ? 0 : value};
+  const float value = expf(at_most(x, kMaxLogRatio));
+  return {value, x > kMaxLogRatio ? 0 : value};
 }
 
 FASTALIGN_INLINE ValueAndSlope token_kl(const PolicyOptions& options, float delta,
@@ -84,8 +86,8 @@ FASTALIGN_INLINE ValueAndSlope token_kl(const PolicyOptions& options, float delt
   ValueAndSlope kl = {-delta, 1};
   if (options.estimator == Estimator::kK2) kl = {0.5f * delta * delta, -delta};
   if (options.estimator == Estimator::kK3) {
-    const float capped = at_most(delta, kMaxExponent), excess = expm1f(capped);
-    kl = {excess - capped, delta > kMaxExponent ? 0 : -excess};
+    const float capped = at_most(delta, kMaxLogRatio), excess = expm1f(capped);
+    kl = {excess - capped, delta > kMaxLogRatio ? 0 : -excess};
   }
   if (!options.correct_kl) return kl;
   const ValueAndSlope ratio = capped_exp(log_ratio);
@@ -103,7 +105,7 @@ FASTALIGN_INLINE TokenShare token_share(const Rollouts& in, const PolicyOptions&
 
   TokenShare share = {};
   float loss;
-  if (options.surrogate == Surrogate::kClipped) {
+  if (options.form == Form::kClipped) {
     const bool low = advantage < 0 && x < options.log_low;
     const bool high = advantage > 0 && x > options.log_high;
     const bool dual = advantage < 0 && x > options.log_dual;
@@ -116,11 +118,11 @@ FASTALIGN_INLINE TokenShare token_share(const Rollouts& in, const PolicyOptions&
     share.terms[kTermHighClips] = high;
     share.terms[kTermDualClips] = dual;
   } else {
-    const float power = in.reshape ? in.reshape[0] : options.power;
-    const float log_cap = in.reshape ? in.reshape[1] : options.log_high;
-    const float log_divisor = in.reshape ? in.reshape[2] : 0;
-    const float log_weight = at_most(at_least(x, -kMaxLogWeight), kMaxLogWeight);
-    share.by_logprob = gain * capped_exp(power * at_most(log_weight, log_cap) - log_divisor).value;
+    const float power = options.reshape ? options.reshape[0] : options.power;
+    const float log_cap = options.reshape ? options.reshape[1] : options.log_high;
+    share.log_weight =
+        power * at_most(at_most(at_least(x, -kMaxLogWeight), kMaxLogWeight), log_cap);
+    share.by_logprob = gain * capped_exp(share.log_weight).value;
     loss = share.by_logprob * logprob;
     share.terms[kTermHighClips] = advantage > 0 && x > log_cap;
   }
@@ -176,15 +178,17 @@ FASTALIGN_INLINE void sequence_epilogue(const Rollouts& in, const PolicyOptions&
 
   Sum terms[kPolicyTerms] = {}, by_ratio = 0;
   for (int64_t position = first; position < end; position += team.size()) {
-    float by_policy = 0, by_entropy = 0;
+    float by_policy = 0, by_entropy = 0, log_weight = 0;
     if (in.live[position]) {
       const TokenShare share = token_share(in, options, sequence, position, x);
       for (int term = 0; term < kPolicyTerms; ++term) terms[term] += share.terms[term];
       by_ratio += share.by_ratio;
+      log_weight = share.log_weight;
       by_policy = scale * (share.by_logprob + (own_ratio ? share.by_ratio : 0));
       by_entropy = -scale * options.entropy_coef;
     }
     out.by_policy[position] = by_policy;
+    if (out.log_weights) out.log_weights[position] = log_weight;
     if (out.by_entropy) out.by_entropy[position] = by_entropy;
   }
   for (int term = 0; term < kPolicyTerms; ++term) {
@@ -192,7 +196,7 @@ FASTALIGN_INLINE void sequence_epilogue(const Rollouts& in, const PolicyOptions&
     if (team.rank() != 0) continue;
     out.terms[term * in.sequence_count + sequence] = term <= kTermSurrogate ? scale * total : total;
   }
-  if (own_ratio || options.surrogate != Surrogate::kClipped) return;
+  if (own_ratio || options.form != Form::kClipped) return;
 
   // A sequence's ratio carries every token's loss to every token. Each thread revisits only what
   // it wrote itself.

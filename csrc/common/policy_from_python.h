@@ -15,7 +15,6 @@ inline Rollouts rollouts(py::handle object) {
           floats("reference"),
           floats("advantages"),
           floats("weights"),
-          floats("reshape"),
           pointer<const bool>(object.attr("live")),
           pointer<const int64_t>(object.attr("offsets")),
           object.attr("per_token_advantages").cast<bool>(),
@@ -25,7 +24,7 @@ inline Rollouts rollouts(py::handle object) {
 
 inline PolicyOptions policy_options(py::handle object) {
   const auto number = [&](const char* name) { return object.attr(name).cast<float>(); };
-  return {static_cast<Surrogate>(object.attr("surrogate").cast<int>()),
+  return {static_cast<Form>(object.attr("form").cast<int>()),
           static_cast<Level>(object.attr("level").cast<int>()),
           static_cast<Estimator>(object.attr("estimator").cast<int>()),
           object.attr("correct_kl").cast<bool>(),
@@ -35,12 +34,13 @@ inline PolicyOptions policy_options(py::handle object) {
           number("log_dual"),
           number("power"),
           number("kl_coef"),
-          number("entropy_coef")};
+          number("entropy_coef"),
+          pointer<const float>(object.attr("reshape"))};
 }
 
 inline PolicyResults policy_results(py::handle object) {
   return {pointer<float>(object.attr("terms")), pointer<float>(object.attr("by_policy")),
-          pointer<float>(object.attr("by_entropy"))};
+          pointer<float>(object.attr("by_entropy")), pointer<float>(object.attr("log_weights"))};
 }
 
 }  // namespace fastalign::python

@@ -2,24 +2,25 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
 from enum import IntEnum
 from typing import NamedTuple
 
 from torch import Tensor
 
-#: No exponent is larger. Beyond it a ratio, a weight or k3 is constant and has no gradient.
-MAX_EXPONENT = 20.0
+#: Beyond this exponent a ratio, a weight or k3 is constant and has no gradient.
+MAX_LOG_RATIO = 20.0
 
 #: A log-weight is clamped to ± this before it meets its power, so that `0 · ∞` cannot arise.
 MAX_LOG_WEIGHT = 1e6
 
 
-class Surrogate(IntEnum):
+class Form(IntEnum):
     """A token's loss before its weight. `x` is the log-ratio at the chosen `Level`."""
 
     CLIPPED = 0  # −A exp(x), with x ≤ log_high if A > 0, and log_low ≤ x ≤ log_dual if A < 0
-    RESHAPED = 1  # −A log π · sg(exp(POWER · min(x, LOG_CAP) − LOG_DIVISOR))
+    RESHAPED = 1  # −A log π · sg(exp(power · min(x, log_high)))
 
 
 class Level(IntEnum):
@@ -38,14 +39,6 @@ class Estimator(IntEnum):
     K3 = 2  # exp(δ) − 1 − δ
 
 
-class Reshape(IntEnum):
-    """Elements of `Rollouts.reshape`."""
-
-    POWER = 0
-    LOG_CAP = 1
-    LOG_DIVISOR = 2
-
-
 class PolicyTerm(IntEnum):
     """Rows of `terms[9, sequences]`, each a sum over the sequence's live tokens.
 
@@ -59,7 +52,7 @@ class PolicyTerm(IntEnum):
     ENTROPY = 4  # 0 without an entropy
     DRIFT = 5  # (log π − log π_old)² / 2
     LOW_CLIPS = 6  # 1 where A < 0 and x < log_low; `CLIPPED` only
-    HIGH_CLIPS = 7  # 1 where A > 0 and x > log_high (LOG_CAP for `RESHAPED`)
+    HIGH_CLIPS = 7  # 1 where A > 0 and x > log_high
     DUAL_CLIPS = 8  # 1 where A < 0 and x > log_dual; `CLIPPED` only
 
 
@@ -67,24 +60,25 @@ class PolicyOptions(NamedTuple):
     """The loss's numbers. A bound that does not apply is infinite.
 
     Attributes:
-        surrogate, level, estimator: A `Surrogate`, a `Level` and an `Estimator`.
+        form, level, estimator: A `Form`, a `Level` and an `Estimator`.
         correct_kl: Multiplies the KL term by the token's own ratio, which has a gradient.
         average: Divides a sequence's loss by its number of live tokens.
-        power: Without `Rollouts.reshape`, the `Reshape` elements are `(power, log_high, 0)`.
+        reshape: `[2]`: `power` and `log_high`, where they are on the device.
         kl_coef, entropy_coef: At 0 the term is only measured: not even its NaN reaches the loss.
     """
 
-    surrogate: int
-    level: int
-    estimator: int
-    correct_kl: bool
-    average: bool
-    log_low: float
-    log_high: float
-    log_dual: float
-    power: float
-    kl_coef: float
-    entropy_coef: float
+    form: int = int(Form.RESHAPED)
+    level: int = int(Level.TOKEN)
+    estimator: int = int(Estimator.K3)
+    correct_kl: bool = False
+    average: bool = False
+    log_low: float = -math.inf
+    log_high: float = math.inf
+    log_dual: float = math.inf
+    power: float = 0.0
+    reshape: Tensor | None = None
+    kl_coef: float = 0.0
+    entropy_coef: float = 0.0
 
 
 class Rollouts(NamedTuple):
@@ -99,7 +93,6 @@ class Rollouts(NamedTuple):
         reference: `[N]` log-probs, or None.
         advantages: `[N]` if `per_token_advantages`, else `[S]`.
         weights: `[N]`, or None for 1.
-        reshape: `[3]`, see `Reshape`: statistics of the batch that never left the device. Or None.
         live: `[N]`, bool. Other positions reach no result, nor does an empty sequence's advantage.
         offsets: `[S + 1]`, int64, rising from 0 to `N`; None for equal lengths.
     """
@@ -110,7 +103,6 @@ class Rollouts(NamedTuple):
     reference: Tensor | None
     advantages: Tensor
     weights: Tensor | None
-    reshape: Tensor | None
     live: Tensor
     offsets: Tensor | None
     per_token_advantages: bool
@@ -125,11 +117,13 @@ class PolicyResults(NamedTuple):
         by_policy: `[N]`, the derivative of the summed loss. It is exactly 0 where a position is
             ignored, and where a clip, an advantage or a weight of 0 leaves it no term.
         by_entropy: `[N]` likewise; None if `entropy_coef` is 0.
+        log_weights: `[N]`, the exponent of `RESHAPED`, or 0 where ignored; None without `reshape`.
     """
 
     terms: Tensor
     by_policy: Tensor
     by_entropy: Tensor | None
+    log_weights: Tensor | None
 
 
 class PolicyEpilogue(ABC):

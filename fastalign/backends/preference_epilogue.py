@@ -46,10 +46,10 @@ class PreferenceOptions(NamedTuple):
 
     link: int
     beta_mode: int
-    base: float
-    w: float
-    k: float
-    smoothing: float
+    base: float = 0.0
+    w: float = 0.0
+    k: float = 0.0
+    smoothing: float = 0.0
 
 
 class Pairs(NamedTuple):

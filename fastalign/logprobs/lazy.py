@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -12,19 +12,6 @@ from fastalign.logprobs import sharding
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-
-
-class Parts(NamedTuple):
-    """The checked arguments of a `LazyLogits`, with the matmul's type and the group's name."""
-
-    hidden: Tensor
-    weight: Tensor
-    bias: Tensor | None
-    scale: float
-    softcap: float  # 0 for none
-    cache_bytes: int | None
-    dtype: torch.dtype
-    group: str | None
 
 
 class LazyLogits:
@@ -45,7 +32,9 @@ class LazyLogits:
             over the group, in rank order. Every rank passes the same hidden states and labels.
     """
 
-    __slots__ = ("_parts",)
+    __slots__ = (
+        "_bias", "_cache_bytes", "_dtype", "_group", "_hidden", "_scale", "_softcap", "_weight",
+    )  # fmt: skip
 
     def __init__(
         self,
@@ -68,12 +57,12 @@ class LazyLogits:
             cache_bytes = int(check_number("cache_bytes", cache_bytes, at_least=0))
         scale = check_number("scale", scale)
         softcap = 0.0 if softcap is None else check_number("softcap", softcap, above=0)
-        dtype = _matmul_dtype(hidden, weight)
-        self._parts = Parts(hidden, weight, bias, scale, softcap, cache_bytes, dtype, group)
+        self._hidden, self._weight, self._bias, self._group = hidden, weight, bias, group
+        self._scale, self._softcap = _operand(scale, unless=1), _operand(softcap, unless=0)
+        self._cache_bytes, self._dtype = cache_bytes, _matmul_dtype(hidden, weight)
 
     def __repr__(self) -> str:
-        hidden, weight = self._parts[:2]
-        return f"LazyLogits(hidden={list(hidden.shape)}, weight={list(weight.shape)})"
+        return f"LazyLogits(hidden={list(self._hidden.shape)}, weight={list(self._weight.shape)})"
 
 
 def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, *, sharded: bool) -> None:
@@ -97,6 +86,11 @@ def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, *, sharded: 
     for name, tensor in (("weight", weight), ("bias", bias)):
         if tensor is not None and tensor.device != hidden.device:
             raise ValueError(f"{name} is on {tensor.device} but hidden is on {hidden.device}.")
+
+
+def _operand(number: float, unless: float) -> Tensor | None:
+    """An operator that took a float would be compiled again for each of its values."""
+    return None if number == unless else torch.ones((), dtype=torch.float64, device="cpu") * number
 
 
 def _matmul_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:

@@ -42,10 +42,10 @@ class Shard(NamedTuple):
         dist.all_gather(parts, tensor, group=self.group)
         return torch.stack(parts)
 
-    def add_up(self, tensor: Tensor) -> None:
+    def add_up(self, tensor: Tensor) -> Tensor:
         """Sums `tensor` over the ranks, in place."""
-        if self.group is not None:
-            dist.all_reduce(tensor, group=self.group)
+        dist.all_reduce(tensor, group=self.group)
+        return tensor
 
 
 def localize(

@@ -122,10 +122,9 @@ def compute(
 ) -> dict[str, Tensor]:
     """Runs the primitive on the argument called `name`. Returns flat `TokenStats` fields."""
     if isinstance(logits, LazyLogits):
-        parts = logits._parts
-        _check_shape(f"{name}'s hidden", parts.hidden, targets)
-        _check_size(parts.weight.shape[0], targets)
-        stats = from_hidden(parts, targets, bool(outputs))
+        _check_shape(f"{name}'s hidden", logits._hidden, targets)
+        _check_size(logits._weight.shape[0], targets)
+        stats = from_hidden(logits, targets, bool(outputs))
     else:
         _check_shape(name, logits, targets)
         _check_size(logits.shape[-1], targets)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
@@ -58,6 +58,13 @@ _OUR_NAMES = {
 }
 
 
+class LiveRows(NamedTuple):
+    """The live positions first, and on the host their count, lowest label and highest label."""
+
+    order: Tensor
+    summary: Tensor
+
+
 @dataclass
 class Targets:
     """What a call scores, flattened to `N` positions, and how.
@@ -75,7 +82,7 @@ class Targets:
     temperature: float | Tensor
     backend: str
     inplace_backward: bool
-    live_rows: tuple[Tensor, Tensor] | None = None
+    live_rows: LiveRows | None = None
 
     def inverse_temperature(self, dtype: torch.dtype) -> Tensor | None:
         """`[N]`, or None for 1. A number and a tensor of that number give the same bits."""

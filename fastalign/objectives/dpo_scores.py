@@ -14,17 +14,17 @@ from fastalign.sequences import Sequences
 F_DIVERGENCES = ("reverse_kl", "forward_kl", "js_divergence", "alpha_divergence")
 
 #: Low enough that IPO can square such an exponential in float32.
-MAX_EXPONENT = 30.0
+TANGENT_FROM = 30.0
 
 
 def bounded(exponential: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """`exp` or `expm1` of `x`, continued along its tangent above `MAX_EXPONENT`.
+    """`exp` or `expm1` of `x`, continued along its tangent above `TANGENT_FROM`.
 
     A clamp would stay finite too, but would drop the gradient of the worst pairs.
     """
     # `clamp` passes no gradient at the bound itself.
-    capped = torch.where(x > MAX_EXPONENT, MAX_EXPONENT, x)
-    return exponential(capped) + math.exp(MAX_EXPONENT) * torch.relu(x - MAX_EXPONENT)
+    capped = torch.where(x > TANGENT_FROM, TANGENT_FROM, x)
+    return exponential(capped) + math.exp(TANGENT_FROM) * torch.relu(x - TANGENT_FROM)
 
 
 def box_cox(log_t: Tensor, power: float) -> Tensor:

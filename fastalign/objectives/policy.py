@@ -1,43 +1,37 @@
 """The policy-gradient losses, for each token.
 
-Every argument is `[N]`. `log_ratio` is `log π − log π_old`, of the token or of its sequence, and
-`ρ = exp(log_ratio)`. `A` is the advantage, and `sg` stops the gradient.
+Every tensor is `[N]`; see `PolicyInputs`. `ρ = exp(log_ratio)`, `A` is the advantage, and `sg`
+stops the gradient.
 """
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from fastalign.arguments import log, scalar
+from fastalign.backends.policy_epilogue import MAX_LOG_RATIO, MAX_LOG_WEIGHT
+from fastalign.objectives.policy_types import PolicyType, Surrogate, by_sign, number, policy_type
 from fastalign.sequences import Sequences
-
-#: No exponent is larger. Beyond it a ratio, a weight or k3 is constant and has no gradient.
-MAX_EXPONENT = 20.0
-
-#: A log-weight is clamped to ± this before it meets its power, so that `0 · ∞` cannot arise.
-MAX_LOG_WEIGHT = 1e6
 
 KL_ESTIMATORS = ("k1", "k2", "k3")
 
+_EPSILONS = {"epsilon": number(0.2, at_least=0), "epsilon_high": number(None, at_least=0)}
+PPO_CLIP = {**_EPSILONS, "dual_clip": number(None, above=1)}
 
-class Clips(NamedTuple):
-    """Which tokens each bound holds back."""
-
-    low: Tensor
-    high: Tensor
-    dual: Tensor
+BySign = tuple[float, float]
 
 
 def _capped(exponent: Tensor) -> Tensor:
     # Unlike `clamp`, this passes a NaN on to the gradient too.
-    return torch.where(exponent > MAX_EXPONENT, MAX_EXPONENT, exponent)
+    return torch.where(exponent > MAX_LOG_RATIO, MAX_LOG_RATIO, exponent)
 
 
 def ratio(log_ratio: Tensor) -> Tensor:
-    """`ρ`, at most `exp(MAX_EXPONENT)`."""
+    """`ρ`, at most `exp(MAX_LOG_RATIO)`."""
     return _capped(log_ratio).exp()
 
 
@@ -59,73 +53,114 @@ def kl(logprobs: Tensor, reference: Tensor, estimator: str) -> Tensor:
     return torch.where(is_near, series, delta.expm1() - delta)
 
 
+def clip_bounds(epsilon: float, epsilon_high: float | None, dual_clip: float | None) -> list[Any]:
+    """The logs of PPO's low, high and dual bounds."""
+    high = epsilon if epsilon_high is None else epsilon_high
+    return [log(1 - epsilon), log(1 + high), math.inf if dual_clip is None else log(dual_clip)]
+
+
 def _clip(
-    log_ratio: Tensor, advantages: Tensor, log_low: float, log_high: float, log_dual: float
-) -> tuple[Tensor, Clips]:
+    log_ratio: Tensor, advantages: Tensor, log_low: Any, log_high: Any, log_dual: Any
+) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor]]:
     """PPO's minimum only ever binds on the side to which the advantage pushes."""
-    clips = Clips(
-        (advantages < 0) & (log_ratio < log_low),
-        (advantages > 0) & (log_ratio > log_high),
-        (advantages < 0) & (log_ratio > log_dual),
-    )
-    log_ratio = torch.where(clips.low, log_low, log_ratio)
-    log_ratio = torch.where(clips.high, log_high, log_ratio)
-    return torch.where(clips.dual, log_dual, log_ratio), clips
+    low, dual = (advantages < 0) & (log_ratio < log_low), (advantages < 0) & (log_ratio > log_dual)
+    high = (advantages > 0) & (log_ratio > log_high)
+    log_ratio = torch.where(low, log_low, torch.where(high, log_high, log_ratio))
+    return torch.where(dual, log_dual, log_ratio), (low, high, dual)
 
 
-def ppo(
-    log_ratio: Tensor, advantages: Tensor, log_low: float, log_high: float, log_dual: float
-) -> tuple[Tensor, Clips]:
-    """PPO (arXiv 1707.06347): `−min(ρ A, clip(ρ, low, high) A)`.
+@policy_type("grpo", "token", "sequence_mean", **PPO_CLIP)
+@policy_type("bnpo", "token", "token_mean", **PPO_CLIP)
+@policy_type("dapo", "token", "token_mean", **PPO_CLIP)
+@policy_type("dr_grpo", "token", "padded_mean", **PPO_CLIP)
+@policy_type("gspo", "sequence", "sequence_mean", **PPO_CLIP)
+@policy_type("luspo", "sequence", "sequence_sum", **PPO_CLIP)
+def ppo(log_ratio: Tensor, advantages: Tensor, **clip: Any) -> Surrogate:
+    """PPO (arXiv 1707.06347): `−min(ρ A, clip(ρ, 1 − epsilon, 1 + epsilon_high) A)`.
 
-    The dual clip (arXiv 1912.09729) also holds `ρ ≤ dual` where `A < 0`.
+    The dual clip (arXiv 1912.09729) also holds `ρ ≤ dual_clip` where `A < 0`.
     """
-    log_ratio, clips = _clip(log_ratio, advantages, log_low, log_high, log_dual)
-    return -advantages * ratio(log_ratio), clips
+    log_ratio, clips = _clip(log_ratio, advantages, *clip_bounds(**clip))
+    return Surrogate(-advantages * ratio(log_ratio), clips)
 
 
+@policy_type("gmpo", "sequence", "sequence_mean", **_EPSILONS)
 def gmpo(
-    log_ratio: Tensor, advantages: Tensor, log_low: float, log_high: float, sequences: Sequences
-) -> tuple[Tensor, Clips]:
+    token_log_ratio: Tensor, advantages: Tensor, sequences: Sequences, **clip: Any
+) -> Surrogate:
     """GMPO (arXiv 2507.20673): `−A` times the geometric mean of the clipped token ratios."""
-    log_ratio, clips = _clip(log_ratio, advantages, log_low, log_high, math.inf)
-    return -advantages * sequences.spread(ratio(sequences.mean(log_ratio))), clips
+    low = clip["epsilon"]
+    high = low if clip["epsilon_high"] is None else clip["epsilon_high"]
+    log_ratio, clips = _clip(token_log_ratio, advantages, -scalar(low), scalar(high), math.inf)
+    return Surrogate(-advantages * sequences.spread(ratio(sequences.mean(log_ratio))), clips)
 
 
-def sapo(log_ratio: Tensor, advantages: Tensor, temperatures: tuple[float, float]) -> Tensor:
+@policy_type("sapo", "token", "sequence_mean", sapo_temperatures=by_sign(1.0, 1.05))
+def sapo(log_ratio: Tensor, advantages: Tensor, *, sapo_temperatures: BySign) -> Surrogate:
     """SAPO (arXiv 2511.20347): `−A · 4/τ · σ(τ (ρ − 1))`, with one `τ` for each sign of `A`."""
-    tau = _by_sign(advantages, temperatures)
-    return -advantages * 4 / tau * torch.sigmoid(tau * (ratio(log_ratio) - 1))
+    tau = _by_sign(advantages, sapo_temperatures)
+    return Surrogate(-advantages * 4 / tau * torch.sigmoid(tau * (ratio(log_ratio) - 1)))
 
 
-def vespo_weight(
+@policy_type(
+    "vespo", "sequence", "token_mean", vespo_k=by_sign(2.0, 3.0), vespo_lambda=by_sign(3.0, 2.0)
+)
+def vespo(
+    logprobs: Tensor,
+    token_log_ratio: Tensor,
+    advantages: Tensor,
+    sequences: Sequences,
+    **shape: BySign,
+) -> Surrogate:
+    """VESPO: `−sg(φ) A log π`, with `φ = wᵏ exp(λ (1 − w))` of the sequence's ratio `w`.
+
+    The bounds on `w` are TRL's.
+    """
+    summed = sequences.sum(token_log_ratio.detach().clamp(-MAX_LOG_RATIO, MAX_LOG_RATIO))
+    log_weight = sequences.spread(summed.clamp(math.log(1e-8), MAX_LOG_RATIO))
+    k, decay = (_by_sign(advantages, shape[name]) for name in ("vespo_k", "vespo_lambda"))
+    phi = ratio(k * log_weight - decay * log_weight.expm1())
+    mean = sequences.mean(phi).sum() / (sequences.lengths(phi.dtype) > 0).sum().clamp(min=1)
+    return Surrogate(-phi * advantages * logprobs, metrics={"vespo/phi_seq_mean": mean})
+
+
+@policy_type(
+    "cispo", "token", "token_mean", epsilon_high=number(5.0, "For cispo, the cap ", at_least=1)
+)
+def cispo(
+    logprobs: Tensor,
     log_ratio: Tensor,
     advantages: Tensor,
-    k: tuple[float, float],
-    decay: tuple[float, float],
     sequences: Sequences,
-) -> Tensor:
-    """VESPO's `φ = wᵏ exp(λ (1 − w))` of the sequence's ratio `w`, within TRL's bounds.
+    *,
+    epsilon_high: float,
+) -> Surrogate:
+    """CISPO (arXiv 2506.13585): `−sg(min(ρ, epsilon_high)) A log π`."""
+    log_cap = log(epsilon_high)
+    capped = ((advantages > 0) & (log_ratio > log_cap)).sum().to(logprobs.dtype)
+    losses = reshaped(logprobs, log_ratio, advantages, power=1.0, log_cap=log_cap).losses
+    return Surrogate(losses, None, {"cispo_clip_ratio": capped / sequences.live.sum().clamp(min=1)})
 
-    `k` and `decay`, which is `λ`, hold one value for each sign of `A`.
-    """
-    summed = sequences.sum(log_ratio.detach().clamp(-MAX_EXPONENT, MAX_EXPONENT))
-    log_weight = sequences.spread(summed.clamp(math.log(1e-8), MAX_EXPONENT))
-    power = _by_sign(advantages, k) * log_weight
-    return ratio(power - _by_sign(advantages, decay) * log_weight.expm1())
 
-
-def reshaped_weight(
-    log_ratio: Tensor, power: float | Tensor, log_cap: float | Tensor, log_divisor: float | Tensor
-) -> Tensor:
-    """`min(ρ, cap)^power / divisor`, in log space and with no gradient."""
+def log_reshaped(log_ratio: Tensor, power: float | Tensor, log_cap: float | Tensor) -> Tensor:
+    """`log(min(ρ, cap)^power)`, with no gradient."""
     log_weight = log_ratio.detach().clamp(-MAX_LOG_WEIGHT, MAX_LOG_WEIGHT)
-    return ratio(power * torch.where(log_weight > log_cap, log_cap, log_weight) - log_divisor)
+    return power * torch.where(log_weight > log_cap, log_cap, log_weight)
 
 
-def reinforce(logprobs: Tensor, advantages: Tensor) -> Tensor:
-    """`−A log π`. With `A` times a weight it is IS reshape, CISPO (arXiv 2506.13585) or VESPO."""
-    return -advantages * logprobs
+def reshaped(logprobs: Tensor, log_ratio: Tensor, advantages: Tensor, **shape: Any) -> Surrogate:
+    """IS reshape: `−sg(min(ρ, cap)^power) A log π`. It also hands back the weights' logs."""
+    logs = log_reshaped(log_ratio, **shape)
+    return Surrogate(-ratio(logs) * advantages * logprobs, metrics={"log_weights": logs})
+
+
+def reinforce(logprobs: Tensor, advantages: Tensor) -> Surrogate:
+    """`−A log π`."""
+    return Surrogate(-advantages * logprobs)
+
+
+REINFORCE = PolicyType(reinforce, "token", "token_mean")
+RESHAPED = PolicyType(reshaped, "sum", "sequence_sum")
 
 
 def clipped_value(
@@ -138,5 +173,5 @@ def clipped_value(
     return 0.5 * torch.where(is_free, free_error, held_error), ~is_free
 
 
-def _by_sign(advantages: Tensor, values: tuple[float, float]) -> Tensor:
-    return torch.where(advantages >= 0, torch.ones_like(advantages) * values[0], values[1])
+def _by_sign(advantages: Tensor, values: BySign) -> Tensor:
+    return torch.where(advantages >= 0, torch.ones_like(advantages) * values[0], scalar(values[1]))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fastalign.arguments import check_number
-from fastalign.objectives.policy import MAX_EXPONENT, MAX_LOG_WEIGHT
+from fastalign.objectives.policy import MAX_LOG_RATIO, MAX_LOG_WEIGHT
 from fastalign.signals.inputs import counted, real
 from fastalign.signals.sample import Sample
 
@@ -108,13 +108,13 @@ class ImportanceWeights(Sample):
         lower, upper, share = self.around_quantile(q)
         return (upper + ((1 - share) * (lower - upper).expm1()).log1p()).maximum(lower)
 
-    def reshape(self, gamma: Tensor, log_cap: Tensor) -> Reshaped:
-        """The statistics for one choice of `γ` and `log M`."""
-        top = self.top.minimum(log_cap)
-        reshaped = gamma * (self.values.minimum(log_cap) - top)
+    def describe(self, logs: Tensor, gamma: Tensor, log_cap: Tensor) -> Reshaped:
+        """The statistics of `logs`, which holds each weight's `log f` for that `γ` and `log M`."""
+        top = gamma * self.top.minimum(log_cap)
+        reshaped = torch.nn.functional.pad(logs - top, (0, 1))
         means, shares = self._mean_and_share(torch.stack([reshaped, self.centred]))
-        log_mean = gamma * top + means[0].log()
-        log_square = (2 * log_mean - shares[0].log()).clamp(max=2 * MAX_EXPONENT)
+        log_mean = top + means[0].log()
+        log_square = (2 * log_mean - shares[0].log()).clamp(max=2 * MAX_LOG_RATIO)
         clipped = self.sum(self.values > log_cap) / self.size
         chi2 = (1 / shares[1] - 1).clamp(min=0)
         results = torch.stack([log_mean, shares[0], log_square.exp(), clipped, chi2])

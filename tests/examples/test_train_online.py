@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pad_sequence
 import fastalign as fa
 import train_grpo
 import train_is_reshape
-from fastalign.losses.policy.grpo import PRESETS
+from fastalign.objectives.policy_types import POLICY_TYPES
 from plumbing import data, rollouts, sampling
 from plumbing.layouts import Sample
 from plumbing.models import Policy
@@ -52,7 +52,7 @@ def test_the_reward_rises(train, command, logged):
 
 
 @pytest.mark.usefixtures("letters_pay")
-@pytest.mark.parametrize("loss", PRESETS)
+@pytest.mark.parametrize("loss", POLICY_TYPES)
 def test_grpo_losses_do_not_depend_on_the_cut(train, loss, monkeypatch):
     # Many stop tokens give unequal lengths, without which every denominator would be alike.
     monkeypatch.setattr(sampling, "stop_tokens", lambda policy: list(range(20)))
@@ -63,7 +63,7 @@ def test_grpo_losses_do_not_depend_on_the_cut(train, loss, monkeypatch):
 
 
 @pytest.mark.usefixtures("letters_pay")
-@pytest.mark.parametrize("loss", PRESETS)
+@pytest.mark.parametrize("loss", POLICY_TYPES)
 def test_grpo_normalizers_are_the_losses_own(train, loss, monkeypatch):
     monkeypatch.setattr(sampling, "stop_tokens", lambda policy: list(range(20)))
     checked, policy_loss = [], train_grpo.policy_loss

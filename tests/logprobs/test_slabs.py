@@ -91,13 +91,13 @@ def test_the_cache_survives(rows, way):
 
 @pytest.mark.parametrize("frozen", [False, True])
 @pytest.mark.parametrize("backward", [False, True])
-def test_the_shortcut_dies_with_the_graph(frozen, backward):
+def test_what_forward_kept_dies_with_the_graph(frozen, backward):
     gc.collect()
-    before = len(head_ops._shortcuts)
+    before = len(head_ops._pending)
     logprobs = score(*inputs(16, frozen))
-    assert len(head_ops._shortcuts) == before + 1
+    assert len(head_ops._pending) == before + 1
     if backward:
         logprobs.sum().backward()
     else:
         logprobs = logprobs.detach()
-    assert len(head_ops._shortcuts) == before
+    assert len(head_ops._pending) == before

@@ -9,10 +9,10 @@ from pytest import approx  # noqa: PT013
 from torch.testing import assert_close
 
 import fastalign as fa
-from fastalign.losses.policy.grpo import PRESETS
+from fastalign.objectives.policy_types import POLICY_TYPES
 
 LOSSES = {
-    **{name: partial(fa.grpo_loss, loss_type=name) for name in PRESETS},
+    **{name: partial(fa.grpo_loss, loss_type=name) for name in POLICY_TYPES},
     "ppo": fa.ppo_loss,
     "reinforce": lambda *args, old_logprobs, **options: fa.reinforce_loss(*args, **options),
     "is_sequence": partial(

@@ -7,7 +7,7 @@ import torch
 
 import fastalign as fa
 from fastalign.objectives import dpo
-from fastalign.objectives.dpo_scores import MAX_EXPONENT, f_divergence_scores, ld_weights
+from fastalign.objectives.dpo_scores import TANGENT_FROM, f_divergence_scores, ld_weights
 from fastalign.sequences import Sequences
 
 
@@ -95,11 +95,11 @@ def test_f_divergence_scores_at_a_ratio_of_four(kind, alpha, score):
 
 
 def test_an_exponential_beyond_its_bound_keeps_its_order_and_its_gradient():
-    ratios = torch.tensor([-100.0, -99.0, -MAX_EXPONENT], requires_grad=True)
+    ratios = torch.tensor([-100.0, -99.0, -TANGENT_FROM], requires_grad=True)
     scores = f_divergence_scores(ratios, "forward_kl", 0.5)
     assert scores[0] < scores[1] < scores[2]
     (slopes,) = torch.autograd.grad(scores.sum(), ratios)
-    assert slopes.tolist() == pytest.approx([math.exp(MAX_EXPONENT)] * 3)
+    assert slopes.tolist() == pytest.approx([math.exp(TANGENT_FROM)] * 3)
 
 
 def test_ld_counts_live_tokens_only():

@@ -10,14 +10,14 @@ import triton
 import triton.language as tl
 
 from fastalign.backends.policy_epilogue import (
-    MAX_EXPONENT,
+    MAX_LOG_RATIO,
     MAX_LOG_WEIGHT,
     Estimator,
+    Form,
     Level,
     PolicyOptions,
     PolicyResults,
     Rollouts,
-    Surrogate,
 )
 from fastalign.backends.triton.elementary import at_least, at_most, exp, expm1
 from fastalign.backends.triton.launching import AS_WRITTEN, kernel
@@ -25,9 +25,9 @@ from fastalign.backends.triton.rows import sequence_bounds
 from fastalign.backends.triton.softmax import load_rows, store_rows
 
 _BLOCK = tl.constexpr(512)
-_MAX_EXPONENT = tl.constexpr(MAX_EXPONENT)
+_MAX_LOG_RATIO = tl.constexpr(MAX_LOG_RATIO)
 _MAX_LOG_WEIGHT = tl.constexpr(MAX_LOG_WEIGHT)
-_CLIPPED = tl.constexpr(Surrogate.CLIPPED.value)
+_CLIPPED = tl.constexpr(Form.CLIPPED.value)
 _TOKEN = tl.constexpr(Level.TOKEN.value)
 _MEAN = tl.constexpr(Level.MEAN.value)
 _K2 = tl.constexpr(Estimator.K2.value)
@@ -37,8 +37,8 @@ _K3 = tl.constexpr(Estimator.K3.value)
 @triton.jit
 def _capped_exp(x: tl.tensor) -> tl.tuple:
     """The value and its slope."""
-    value = exp(at_most(x, _MAX_EXPONENT))
-    return value, tl.where(x > _MAX_EXPONENT, 0.0, value)
+    value = exp(at_most(x, _MAX_LOG_RATIO))
+    return value, tl.where(x > _MAX_LOG_RATIO, 0.0, value)
 
 
 @triton.jit
@@ -47,9 +47,9 @@ def _kl(
 ) -> tl.tuple:
     """The estimate, and its slope by the token's log-prob."""
     if estimator == _K3:
-        capped = at_most(delta, _MAX_EXPONENT)
+        capped = at_most(delta, _MAX_LOG_RATIO)
         excess = expm1(capped)
-        value, slope = excess - capped, tl.where(delta > _MAX_EXPONENT, 0.0, -excess)
+        value, slope = excess - capped, tl.where(delta > _MAX_LOG_RATIO, 0.0, -excess)
     else:
         value = tl.where(estimator == _K2, 0.5 * delta * delta, -delta)
         slope = tl.where(estimator == _K2, -delta, 1.0)
@@ -87,7 +87,8 @@ def finish_sequences(
     terms: tl.tensor,
     by_policy: tl.tensor,
     by_entropy: tl.tensor,
-    surrogate: tl.int32,
+    log_weights: tl.tensor,
+    form: tl.int32,
     level: tl.int32,
     estimator: tl.int32,
     correct_kl: tl.int32,
@@ -114,9 +115,8 @@ def finish_sequences(
     per_token = tl.where(level == _MEAN, inverse_length, 1.0)  # dx / d log-prob
     sequence_ratio = tl.sum(log_ratios, 0) * per_token
     scale = tl.where(average != 0, inverse_length, 1.0)
-    log_cap, log_divisor = log_high, 0.0
     if reshape is not None:
-        power, log_cap, log_divisor = load_rows(reshape, 1, True, 3)
+        power, log_high = load_rows(reshape, 1, True, 2)
 
     losses, surrogates, kls, entropies, by_ratios = zeros, zeros, zeros, zeros, zeros
     lows, highs, duals = zeros, zeros, zeros
@@ -129,7 +129,7 @@ def finish_sequences(
         if weights is not None:
             gain *= tl.load(weights + positions, mask, other=0.0)
 
-        if surrogate == _CLIPPED:
+        if form == _CLIPPED:
             low, high = (advantage < 0) & (x < log_low), (advantage > 0) & (x > log_high)
             dual = (advantage < 0) & (x > log_dual)
             bound = tl.where(low, log_low, tl.where(high, log_high, log_dual))
@@ -140,9 +140,12 @@ def finish_sequences(
             lows += low.to(tl.float32)
             duals += dual.to(tl.float32)
         else:
-            high = (advantage > 0) & (x > log_cap)
-            log_weight = at_most(at_most(at_least(x, -_MAX_LOG_WEIGHT), _MAX_LOG_WEIGHT), log_cap)
-            by_logprob = gain * _capped_exp(power * log_weight - log_divisor)[0]
+            high = (advantage > 0) & (x > log_high)
+            bounded = at_most(at_least(x, -_MAX_LOG_WEIGHT), _MAX_LOG_WEIGHT)
+            log_weight = power * at_most(bounded, log_high)
+            if log_weights is not None:
+                tl.store(log_weights + positions, tl.where(mask, log_weight, 0.0), positions < end)
+            by_logprob = gain * _capped_exp(log_weight)[0]
             loss, by_ratio = by_logprob * logprob, zeros
         highs += high.to(tl.float32)
         surrogates += tl.where(mask, loss, 0.0)
@@ -182,7 +185,7 @@ def finish_sequences(
     store_rows(terms + sequence, tl.num_programs(0), None, rows)
 
     # A sequence's ratio carries every token's loss to every token.
-    if (level != _TOKEN) & (surrogate == _CLIPPED):
+    if (level != _TOKEN) & (form == _CLIPPED):
         shared = scale * per_token * tl.sum(by_ratios, 0)
         tl.debug_barrier()  # a position need not go to the thread that wrote it
         for start in range(begin, end, _BLOCK):
@@ -193,12 +196,7 @@ def finish_sequences(
 
 def policy_epilogue(rollouts: Rollouts, options: PolicyOptions, out: PolicyResults) -> None:
     """`PolicyEpilogue.policy_epilogue`."""
-    *tensors, per_token_advantages, count = rollouts
-    finish_sequences[(count,)](
-        *tensors,
-        int(per_token_advantages),
-        len(rollouts.policy) // count,
-        *out,
-        *(int(x) if isinstance(x, int) else x for x in options),
-        **AS_WRITTEN,
-    )
+    arguments = rollouts._asdict() | options._asdict() | out._asdict()
+    count = arguments.pop("sequence_count")
+    arguments = {name: int(x) if isinstance(x, bool) else x for name, x in arguments.items()}
+    finish_sequences[(count,)](length=len(rollouts.policy) // count, **arguments, **AS_WRITTEN)

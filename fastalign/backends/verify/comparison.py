@@ -18,14 +18,12 @@ from fastalign.backends import gpu
 from fastalign.backends import moments as algebra
 from fastalign.backends.interface import IGNORED, Backend, Cache, Coefficient, Logits, Rows, Slab
 from fastalign.backends.policy_epilogue import (
-    Estimator,
-    Level,
+    Form,
     PolicyEpilogue,
     PolicyOptions,
     PolicyResults,
     PolicyTerm,
     Rollouts,
-    Surrogate,
 )
 from fastalign.backends.preference_epilogue import (
     BetaMode,
@@ -276,27 +274,20 @@ class _Trial:
             reference=self._send(old).view(-1),
             advantages=self._send(advantages),
             weights=None,
-            reshape=None,
             live=self._send(live, torch.bool).view(-1),
             offsets=None,
             per_token_advantages=False,
             sequence_count=4,
         )
         options = PolicyOptions(
-            surrogate=int(Surrogate.CLIPPED),
-            level=int(Level.TOKEN),
-            estimator=int(Estimator.K3),
-            correct_kl=False,
+            int(Form.CLIPPED),
             average=True,
             log_low=math.log(low),
             log_high=math.log(high),
-            log_dual=math.inf,
-            power=0.0,
             kl_coef=kl_coef,
-            entropy_coef=0.0,
         )
         out = PolicyResults(
-            self._unwritten(len(PolicyTerm), 4), self._unwritten(live.numel()), None
+            self._unwritten(len(PolicyTerm), 4), self._unwritten(live.numel()), None, None
         )
         self._backend.policy_epilogue(rollouts, options, out)
         yield _value("the GRPO loss", out.terms[PolicyTerm.LOSS], loss.sum(1))

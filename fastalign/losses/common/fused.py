@@ -2,14 +2,42 @@
 
 from __future__ import annotations
 
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
+from fastalign.backends.interface import Backend
 from fastalign.backends.registry import select
-from fastalign.logprobs.library import refuse_second_derivative
+from fastalign.logprobs.operators import Derivative, refuse_second_derivative
 from fastalign.losses.common.batch import Batch
+
+
+class Chosen(NamedTuple):
+    """The caller's `backend`, as an operator takes it."""
+
+    backend: str
+
+
+class Fused(NamedTuple):
+    """An epilogue's summed loss, and the fields of `PolicyResults`. One that it lacks is empty."""
+
+    total: Tensor
+    terms: Tensor
+    by_policy: Tensor
+    by_entropy: Tensor
+    log_weights: Tensor
+
+
+class _Kept(NamedTuple):
+    policy: Tensor
+    by_policy: Tensor
+    by_entropy: Tensor
+
+
+def epilogue_backend(name: str, logprobs: Tensor) -> Backend:
+    """The backend that would run an epilogue on `logprobs`."""
+    return select(name, logprobs.device, logprobs.dtype, "epilogues")
 
 
 def can_fuse(batch: Batch, logprobs: Tensor, epilogue: type) -> bool:
@@ -19,31 +47,26 @@ def can_fuse(batch: Batch, logprobs: Tensor, epilogue: type) -> bool:
     """
     if torch.compiler.is_compiling():
         return False
-    backend = select(batch.targets.backend, logprobs.device, logprobs.dtype, "epilogues")
+    backend = epilogue_backend(batch.targets.backend, logprobs)
     return isinstance(backend, epilogue) and logprobs.numel() > 0
 
 
-def save_derivatives(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    """For an operator that returns `(total, terms, *derivatives)`.
-
-    The derivatives are those of `total` by the first inputs.
-    """
-    ctx.input_count = len(inputs)
-    ctx.save_for_backward(inputs[0], *output[2:])
-    ctx.mark_non_differentiable(*output[1:])
-    ctx.set_materialize_grads(False)
+def _keep(inputs: Any, options: object, chosen: Chosen, results: Fused) -> list[_Kept]:
+    return [_Kept(inputs.policy, results.by_policy, results.by_entropy)]
 
 
-def scale_derivatives(ctx: Any, grad_total: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
-    """The backward that goes with `save_derivatives`."""
-    logprobs, *derivatives = ctx.saved_tensors
-    gradients: list[Tensor | None] = [None] * ctx.input_count
-    for index, derivative in enumerate(derivatives):
-        if grad_total is not None and ctx.needs_input_grad[index]:
+def _scale(kept: _Kept, grads: Fused) -> dict[str, Tensor | None]:
+    gradients: dict[str, Tensor | None] = {}
+    for name, derivative in (("policy", kept.by_policy), ("entropy", kept.by_entropy)):
+        if grads.total is not None and derivative.numel() > 0:
             if torch.is_grad_enabled():  # create_graph=True
-                derivative = _Final.apply(derivative, logprobs)
-            gradients[index] = derivative * grad_total
-    return tuple(gradients)
+                derivative = _Final.apply(derivative, kept.policy)
+            gradients[name] = derivative * grads.total
+    return gradients
+
+
+#: The kernel has found the derivatives already, so backward only scales them.
+SCALED = Derivative(("total",), _keep, _scale)
 
 
 class _Final(torch.autograd.Function):

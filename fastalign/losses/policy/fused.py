@@ -1,98 +1,86 @@
-"""The operator of the fused policy epilogue."""
+"""The surrogates that the policy epilogue has, and its operator."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fastalign.backends.policy_epilogue import (
     Estimator,
+    Form,
     Level,
     PolicyEpilogue,
     PolicyOptions,
     PolicyResults,
     PolicyTerm,
     Rollouts,
-    Surrogate,
 )
-from fastalign.backends.registry import select
-from fastalign.logprobs.library import operator
-from fastalign.losses.common.fused import save_derivatives, scale_derivatives
+from fastalign.logprobs.operators import dense, operator
+from fastalign.losses.common.batch import Batch
+from fastalign.losses.common.fused import SCALED, Chosen, Fused, epilogue_backend
 from fastalign.losses.policy.rollouts import Objective
+from fastalign.objectives import policy as maths
 
-FUSED_SURROGATES = tuple(surrogate.name.lower() for surrogate in Surrogate)
+#: From a surrogate's options to the kernel's. Any other surrogate runs in plain PyTorch.
+FUSED: dict[Callable[..., Any], Callable[..., dict[str, Any]]] = {
+    maths.ppo: lambda **clip: {
+        "form": int(Form.CLIPPED),
+        **dict(zip(("log_low", "log_high", "log_dual"), maths.clip_bounds(**clip), strict=True)),
+    },
+    maths.cispo: lambda epsilon_high: {"power": 1.0, "log_high": math.log(epsilon_high)},
+    maths.reshaped: lambda power, log_cap: {"reshape": torch.stack([power, log_cap])},
+    maths.reinforce: dict,
+}
+
+#: The summed loss, the `PolicyTerm` rows, the surrogate's own metrics, and whether it clips.
+Terms = tuple[Tensor, Tensor, dict[str, Tensor], bool]
+
+_LEVELS = {"token": int(Level.TOKEN), "sequence": int(Level.MEAN), "sum": int(Level.SUM)}
 
 
-def fused_token_terms(
-    rollouts: Rollouts, objective: Objective, backend: str
-) -> tuple[Tensor, Tensor]:
-    """The summed loss and the `PolicyTerm` rows."""
+def run_fused(batch: Batch, rollouts: Rollouts, objective: Objective) -> Terms:
+    """The objective's surrogate must be one of `FUSED`."""
     extra = objective.regularizers
-    total, terms, _, _ = policy_epilogue(
-        *rollouts,
-        int(Surrogate[objective.surrogate.upper()]),
-        int(Level[objective.level.upper()]),
-        int(Estimator[extra.kl_estimator.upper()]),
-        extra.correct_kl,
-        objective.aggregation == "sequence_mean",
-        (objective.log_low, objective.log_high, objective.log_dual, objective.power),
-        extra.kl_coef,
-        extra.entropy_coef,
-        backend,
+    options = PolicyOptions(
+        level=_LEVELS[objective.level],
+        estimator=int(Estimator[extra.kl_estimator.upper()]),
+        correct_kl=extra.correct_kl,
+        average=objective.aggregation == "sequence_mean",
+        kl_coef=extra.kl_coef,
+        entropy_coef=extra.entropy_coef,
+        **FUSED[objective.kind.function](**objective.options),
     )
-    return total, terms
+    total, terms, *_, logs = policy_epilogue(rollouts, options, Chosen(batch.targets.backend))
+    metrics = {} if options.reshape is None else {"log_weights": logs}
+    if objective.kind.function is maths.cispo:
+        lengths = terms[PolicyTerm.LENGTH].sum().clamp(min=1)
+        metrics["cispo_clip_ratio"] = terms[PolicyTerm.HIGH_CLIPS].sum() / lengths
+    return total, terms, metrics, options.form == Form.CLIPPED
 
 
-def _policy_epilogue(
-    policy: Tensor,
-    entropy: Tensor | None,
-    old: Tensor | None,
-    reference: Tensor | None,
-    advantages: Tensor,
-    weights: Tensor | None,
-    reshape: Tensor | None,
-    live: Tensor,
-    offsets: Tensor | None,
-    per_token_advantages: bool,
-    sequence_count: int,
-    surrogate: int,
-    level: int,
-    estimator: int,
-    correct_kl: bool,
-    average: bool,
-    bounds_and_power: Sequence[float],
-    kl_coef: float,
-    entropy_coef: float,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    kernels = select(backend, policy.device, policy.dtype, "epilogues")
+def _empty(rollouts: Rollouts, options: PolicyOptions, *_: object) -> Fused:
+    new, positions = rollouts.policy.new_empty, rollouts.policy.shape
+    return Fused(
+        total=new(()),
+        terms=new((len(PolicyTerm), rollouts.sequence_count)),
+        by_policy=new(positions),
+        by_entropy=new(positions if options.entropy_coef != 0 else 0),
+        log_weights=new(0 if options.reshape is None else positions),
+    )
+
+
+def _policy_epilogue(rollouts: Rollouts, options: PolicyOptions, chosen: Chosen) -> Fused:
+    kernels = epilogue_backend(chosen.backend, rollouts.policy)
     assert isinstance(kernels, PolicyEpilogue)
-    arrays = (policy, entropy, old, reference, advantages, weights, reshape, live, offsets)
-    dense = (None if array is None else array.contiguous() for array in arrays)
-    rollouts = Rollouts._make((*dense, per_token_advantages, sequence_count))
-    options = PolicyOptions._make(
-        (surrogate, level, estimator, correct_kl, average, *bounds_and_power, kl_coef, entropy_coef)
-    )
-    terms, by_policy, by_entropy = _outputs(policy, sequence_count, entropy_coef)
-    out = PolicyResults(terms, by_policy, by_entropy if entropy_coef != 0 else None)
-    kernels.policy_epilogue(rollouts, options, out)
-    return terms[PolicyTerm.LOSS].sum(), terms, by_policy, by_entropy
+    total, *arrays = results = _empty(rollouts, options)
+    out = PolicyResults._make(x if x.numel() else None for x in arrays)
+    kernels.policy_epilogue(dense(rollouts), options, out)
+    torch.sum(results.terms[PolicyTerm.LOSS], 0, out=total)
+    return results
 
 
-def _outputs(policy: Tensor, count: int, entropy_coef: float) -> tuple[Tensor, Tensor, Tensor]:
-    return (
-        policy.new_empty((len(PolicyTerm), count)),
-        policy.new_empty(policy.shape),
-        policy.new_empty(policy.shape if entropy_coef != 0 else 0),
-    )
-
-
-def _fake(policy: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-    return policy.new_empty(()), *_outputs(policy, count=rest[9], entropy_coef=rest[-2])
-
-
-policy_epilogue = operator(
-    _policy_epilogue, fake=_fake, backward=scale_derivatives, setup_context=save_derivatives
-)
+policy_epilogue = operator(_policy_epilogue, fake=_empty, derivative=SCALED)

@@ -2,46 +2,25 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
-from fastalign.arguments import check_choice, check_number
+from fastalign.arguments import check_choice
 from fastalign.logprobs.targets import Common
 from fastalign.losses.common.batch import Batch, LossOutput, Source, check_normalizer
 from fastalign.losses.policy.rollouts import (
     AGGREGATIONS,
     LEVELS,
-    SAPO_TEMPERATURES,
-    VESPO_K,
-    VESPO_LAMBDA,
     Objective,
     check_regularizers,
-    clip_bounds,
     read_rollouts,
 )
 from fastalign.losses.policy.terms import policy_loss
+from fastalign.objectives.policy_types import POLICY_TYPES
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-# The surrogate, level and aggregation of each `loss_type`.
-PRESETS = {
-    "grpo": ("clipped", "token", "sequence_mean"),
-    "bnpo": ("clipped", "token", "token_mean"),
-    "dapo": ("clipped", "token", "token_mean"),
-    "dr_grpo": ("clipped", "token", "padded_mean"),
-    "gspo": ("clipped", "sequence", "sequence_mean"),
-    "luspo": ("clipped", "sequence", "sequence_sum"),
-    "cispo": ("reshaped", "token", "token_mean"),
-    "sapo": ("sapo", "token", "sequence_mean"),
-    "vespo": ("vespo", "sequence", "token_mean"),
-    "gmpo": ("gmpo", "sequence", "sequence_mean"),
-}
-
-_CISPO_CAP = 5.0
 
 
 def grpo_loss(
@@ -102,45 +81,25 @@ def grpo_loss(
         The loss, and the metrics `policy_loss`, `num_tokens` and, where they apply, `kl`,
         `entropy`, `approx_kl`, `clip_ratio/*`, `cispo_clip_ratio` and `vespo/phi_seq_mean`.
     """
-    check_choice("loss_type", loss_type, tuple(PRESETS))
-    surrogate, preset_level, preset_aggregation = PRESETS[loss_type]
+    check_choice("loss_type", loss_type, tuple(POLICY_TYPES))
+    kind = POLICY_TYPES[loss_type]
     if level is not None:
         check_choice("level", level, LEVELS)
+        if level != kind.level and "log_ratio" not in kind.reads:
+            raise ValueError(f"loss_type={loss_type!r} would ignore level={level!r}; leave it out.")
     if aggregation is not None:
         check_choice("aggregation", aggregation, AGGREGATIONS)
-    for name, is_given, users in (
-        ("epsilon", epsilon != 0.2, ("clipped", "gmpo")),
-        ("epsilon_high", epsilon_high is not None, ("clipped", "gmpo", "reshaped")),
-        ("dual_clip", dual_clip is not None, ("clipped",)),
-        ("level='token'", level == "token", ("clipped", "reshaped", "sapo")),
-        ("sapo_temperatures", sapo_temperatures is not None, ("sapo",)),
-        ("vespo_k", vespo_k is not None, ("vespo",)),
-        ("vespo_lambda", vespo_lambda is not None, ("vespo",)),
-    ):
-        if is_given and surrogate not in users:
-            raise ValueError(f"loss_type={loss_type!r} would ignore {name}; leave it out.")
-
-    log_low, log_high, log_dual = clip_bounds(epsilon, epsilon_high, dual_clip)
-    if surrogate == "gmpo":
-        log_low, log_high = (
-            -float(epsilon),
-            float(epsilon if epsilon_high is None else epsilon_high),
-        )
-    elif surrogate == "reshaped":
-        cap = _CISPO_CAP if epsilon_high is None else epsilon_high
-        log_high = math.log(check_number("For cispo, the cap epsilon_high", cap, at_least=1))
+    # An option that is not in the signature, because a new type declares it, arrives in `common`.
+    given = {name: common.pop(name) for name in kind.options if name in common}  # type: ignore[misc]
+    given["epsilon"] = epsilon if "epsilon" in kind.options or epsilon != 0.2 else None
+    given |= {"epsilon_high": epsilon_high, "dual_clip": dual_clip, "vespo_k": vespo_k}
+    given |= {"sapo_temperatures": sapo_temperatures, "vespo_lambda": vespo_lambda}
     objective = Objective(
-        surrogate,
-        "token" if (level or preset_level) == "token" else "mean",
-        aggregation or preset_aggregation,
+        kind,
+        _check_options(loss_type, given),
+        level or kind.level,
+        aggregation or kind.aggregation,
         check_regularizers(reference, kl_coef, kl_estimator, kl_ratio_correction, entropy_coef),
-        log_low,
-        log_high,
-        log_dual,
-        power=1.0,
-        sapo_temperatures=_by_sign("sapo_temperatures", sapo_temperatures, SAPO_TEMPERATURES),
-        vespo_k=_by_sign("vespo_k", vespo_k, VESPO_K),
-        vespo_lambda=_by_sign("vespo_lambda", vespo_lambda, VESPO_LAMBDA),
     )
     check_normalizer(normalizer)
     batch = Batch(labels, common, policy, old_logprobs=old_logprobs, reference=reference)
@@ -148,13 +107,13 @@ def grpo_loss(
     return policy_loss(batch, rollouts, objective, normalizer, old_logprobs)
 
 
-def _by_sign(
-    name: str, values: Sequence[float] | None, default: tuple[float, float]
-) -> tuple[float, float]:
-    if values is None:
-        return default
-    if not isinstance(values, (tuple, list)) or len(values) != 2:
-        raise TypeError(
-            f"{name} must be two numbers, for positive and for negative advantages; got {values!r}."
-        )
-    return check_number(name, values[0], above=0), check_number(name, values[1], above=0)
+def _check_options(loss_type: str, given: dict[str, Any]) -> dict[str, Any]:
+    """The value of each option that the type declares. None stands for its default."""
+    declared = POLICY_TYPES[loss_type].options
+    options = {name: option.default for name, option in declared.items()}
+    for name, value in given.items():
+        if value is not None and name not in declared:
+            raise ValueError(f"loss_type={loss_type!r} would ignore {name}; leave it out.")
+        if value is not None:
+            options[name] = declared[name].check(name, value)
+    return options

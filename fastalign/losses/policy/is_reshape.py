@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from fastalign.arguments import check_choice, check_number, check_tensor, readable
+from fastalign.arguments import check_choice, check_number, check_tensor, log, readable
 from fastalign.backends.policy_epilogue import Rollouts
 from fastalign.logprobs.targets import Common
 from fastalign.losses.common.batch import Batch, LossOutput, Source, check_normalizer
@@ -21,6 +22,7 @@ from fastalign.losses.policy.rollouts import (
     require_old_logprobs,
 )
 from fastalign.losses.policy.terms import policy_loss
+from fastalign.objectives.policy import REINFORCE, RESHAPED, log_reshaped, ratio
 from fastalign.signals.importance import ImportanceWeights, check_adaptation
 
 if TYPE_CHECKING:
@@ -90,7 +92,7 @@ def is_reshape_loss(
         check_number("max_weight", max_weight, above=0)
     check_normalizer(normalizer)
     extra = check_regularizers(reference, kl_coef, kl_estimator, kl_ratio_correction, entropy_coef)
-    objective = Objective("reshaped", "token" if level == "token" else "sum", aggregation, extra)
+    objective = Objective(RESHAPED, {}, "token" if level == "token" else "sum", aggregation, extra)
     batch = Batch(labels, common, policy, old_logprobs=old_logprobs, reference=reference)
     fixed_gamma = _check_gamma(gamma, min_ess, batch.device)
     rollouts = read_rollouts(batch, objective, policy, advantages, old_logprobs, reference, weights)
@@ -110,15 +112,26 @@ def is_reshape_loss(
     if max_weight_quantile is not None:
         log_cap = ratios.log_quantile(float(max_weight_quantile))
     else:
-        log_cap = one * (math.inf if max_weight is None else math.log(max_weight))
-    reshaped = ratios.reshape(power, log_cap)
-    log_divisor = reshaped.log_mean if self_normalize else torch.zeros_like(one)
+        log_cap = one * (math.inf if max_weight is None else log(max_weight))
 
-    # Not `_replace`, which torch 2.8 cannot compile.
-    fields: dict[str, Any] = dict(zip(Rollouts._fields, rollouts, strict=True))
-    fields["reshape"] = torch.stack([power, log_cap, log_divisor])
-    rollouts = Rollouts(**fields)
+    if self_normalize:  # the loss needs the mean first, so the weights are made before it
+        logs = log_reshaped(log_weights, power, log_cap)
+        reshaped = ratios.describe(logs, power, log_cap)
+        factors = ratio(logs - reshaped.log_mean)
+        factors = factors if level == "token" else sequences.spread(factors)
+        factors = factors if rollouts.weights is None else factors * rollouts.weights
+        # Not `_replace`, which torch 2.8 cannot compile.
+        fields: dict[str, Any] = dict(zip(Rollouts._fields, rollouts, strict=True))
+        rollouts = Rollouts(**{**fields, "weights": sequences.masked(factors)})
+        objective = replace(objective, kind=REINFORCE)
+    else:
+        objective = replace(objective, options={"power": power, "log_cap": log_cap})
     loss, metrics = policy_loss(batch, rollouts, objective, normalizer, old_logprobs)
+    if not self_normalize:
+        logs = metrics.pop("log_weights")
+        reshaped = ratios.describe(
+            logs if level == "token" else sequences.mean(logs), power, log_cap
+        )
     metrics["is/gamma"] = power
     metrics["is/ess"] = reshaped.ess_share
     metrics["is/heavy_tail"] = heavy_tail.to(one.dtype)

@@ -16,6 +16,7 @@ from fastalign.losses.policy.rollouts import (
     read_rollouts,
 )
 from fastalign.losses.policy.terms import policy_loss
+from fastalign.objectives.policy import REINFORCE
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -48,7 +49,7 @@ def reinforce_loss(
     check_choice("aggregation", aggregation, AGGREGATIONS)
     check_normalizer(normalizer)
     extra = check_regularizers(reference, kl_coef, kl_estimator, kl_ratio_correction, entropy_coef)
-    objective = Objective("reshaped", "token", aggregation, extra)
+    objective = Objective(REINFORCE, {}, "token", aggregation, extra)
     batch = Batch(labels, common, policy, reference=reference)
     rollouts = read_rollouts(batch, objective, policy, advantages, None, reference, weights)
     return policy_loss(batch, rollouts, objective, normalizer, None)

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,10 +13,10 @@ from fastalign.backends.policy_epilogue import Rollouts
 from fastalign.logprobs.stats import TokenStats
 from fastalign.losses.common.batch import Batch, Source
 from fastalign.objectives.policy import KL_ESTIMATORS
+from fastalign.objectives.policy_types import PolicyType
 
 AGGREGATIONS = ("token_mean", "sequence_mean", "sequence_sum")
 LEVELS = ("token", "sequence")
-SAPO_TEMPERATURES, VESPO_K, VESPO_LAMBDA = (1.0, 1.05), (2.0, 3.0), (3.0, 2.0)
 
 
 @dataclass(frozen=True)
@@ -34,25 +34,16 @@ class Objective:
     """What to compute from a batch of rollouts.
 
     Attributes:
-        surrogate: "clipped" or "reshaped", which are fused, or "sapo", "vespo" or "gmpo".
-        level: "token", or the "mean" or "sum" of the sequence's log-ratios.
+        options: The value of each of the type's options.
+        level: As in `PolicyInputs`.
         aggregation: One of `AGGREGATIONS`, or "padded_mean" for Dr. GRPO's `B × T`.
-        log_low, log_high, log_dual: Bounds on the log-ratio.
-        power: Of the "reshaped" weight, which `log_high` caps.
-        sapo_temperatures, vespo_k, vespo_lambda: For advantages ≥ 0, and for those below.
     """
 
-    surrogate: str
+    kind: PolicyType
+    options: dict[str, Any]
     level: str
     aggregation: str
     regularizers: Regularizers
-    log_low: float = -math.inf
-    log_high: float = math.inf
-    log_dual: float = math.inf
-    power: float = 0.0
-    sapo_temperatures: tuple[float, float] = SAPO_TEMPERATURES
-    vespo_k: tuple[float, float] = VESPO_K
-    vespo_lambda: tuple[float, float] = VESPO_LAMBDA
 
 
 def check_regularizers(
@@ -74,18 +65,6 @@ def check_regularizers(
         )
     entropy_coef = check_number("entropy_coef", entropy_coef)
     return Regularizers(kl_coef, kl_estimator, kl_ratio_correction, entropy_coef)
-
-
-def clip_bounds(
-    epsilon: float, epsilon_high: float | None, dual_clip: float | None
-) -> tuple[float, float, float]:
-    """Checks PPO's clip, and returns the logs of its low, high and dual bounds."""
-    low = check_number("epsilon", epsilon, at_least=0)
-    high = low if epsilon_high is None else check_number("epsilon_high", epsilon_high, at_least=0)
-    log_dual = math.inf
-    if dual_clip is not None:
-        log_dual = math.log(check_number("dual_clip", dual_clip, above=1))
-    return math.log1p(-low) if low < 1 else -math.inf, math.log1p(high), log_dual
 
 
 def require_old_logprobs(old_logprobs: Source | None) -> None:
@@ -113,7 +92,7 @@ def read_rollouts(
         weights, per_token = _constants(batch, "weights", weights)
         weights = weights if per_token else batch.sequences.masked(batch.sequences.spread(weights))
 
-    uses_sum = objective.level != "token" and objective.surrogate not in ("vespo", "gmpo")
+    uses_sum = objective.level != "token" and "token_log_ratio" not in objective.kind.reads
     old = _frozen(batch, "old_logprobs", old_logprobs, uses_sum and not extra.correct_kl)
     is_linear = extra.kl_estimator == "k1" and not extra.correct_kl
     frozen = _frozen(batch, "reference", reference, is_linear)
@@ -126,17 +105,16 @@ def read_rollouts(
         # Even a gradient of zeros would make the primitive's backward recompute its cache.
         entropy = (entropy if extra.entropy_coef != 0 else entropy.detach()).to(dtype)
     return Rollouts(
-        logprobs,
-        entropy,
-        _per_token(batch, old, logprobs),
-        _per_token(batch, frozen, logprobs),
-        advantages.to(dtype),
-        None if weights is None else weights.to(dtype),
-        None,
-        batch.sequences.live,
-        batch.sequences.offsets,
-        per_token_advantages,
-        batch.sequences.count,
+        policy=logprobs,
+        entropy=entropy,
+        old=_per_token(batch, old, logprobs),
+        reference=_per_token(batch, frozen, logprobs),
+        advantages=advantages.to(dtype),
+        weights=None if weights is None else weights.to(dtype),
+        live=batch.sequences.live,
+        offsets=batch.sequences.offsets,
+        per_token_advantages=per_token_advantages,
+        sequence_count=batch.sequences.count,
     )
 
 

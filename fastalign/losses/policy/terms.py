@@ -8,10 +8,10 @@ from torch import Tensor
 from fastalign.backends.policy_epilogue import PolicyEpilogue, PolicyTerm, Rollouts
 from fastalign.losses.common.batch import Batch, LossOutput, divide
 from fastalign.losses.common.fused import can_fuse
-from fastalign.losses.policy.fused import FUSED_SURROGATES, fused_token_terms
+from fastalign.losses.policy.fused import FUSED, Terms, run_fused
 from fastalign.losses.policy.rollouts import Objective
 from fastalign.objectives import policy as maths
-from fastalign.sequences import Sequences
+from fastalign.objectives.policy_types import PolicyInputs
 
 
 def policy_loss(
@@ -22,12 +22,10 @@ def policy_loss(
     old_logprobs: object,
 ) -> LossOutput:
     """Applies `objective`. `old_logprobs` is the caller's own argument."""
-    metrics: dict[str, Tensor] = {}
-    if can_fuse(batch, rollouts.policy, PolicyEpilogue) and objective.surrogate in FUSED_SURROGATES:
-        total, terms = fused_token_terms(rollouts, objective, batch.targets.backend)
-    else:
-        total, terms = _plain_token_terms(batch.sequences, rollouts, objective, metrics)
-
+    fused = objective.kind.function in FUSED and can_fuse(batch, rollouts.policy, PolicyEpilogue)
+    total, terms, metrics, has_clips = (run_fused if fused else _run_plain)(
+        batch, rollouts, objective
+    )
     if terms.shape[1] == 0:
         terms = terms.new_zeros((terms.shape[0], 1))
     tokens = batch.sequences.live.sum()
@@ -43,11 +41,8 @@ def policy_loss(
         isinstance(old_logprobs, Tensor) and batch.holds_sums(old_logprobs)
     ):
         metrics["approx_kl"] = drift
-    if objective.surrogate in ("clipped", "gmpo"):
-        per_sequence = objective.level != "token" and not rollouts.per_token_advantages
-        metrics.update(_clip_metrics(terms, clips, per_sequence, objective))
-    elif objective.surrogate == "reshaped" and objective.log_high < torch.inf:
-        metrics["cispo_clip_ratio"] = clips[1]
+    if has_clips:
+        metrics.update(_clip_metrics(terms, clips, rollouts, objective))
     return LossOutput(divide(total, count, normalizer), metrics)
 
 
@@ -72,12 +67,13 @@ def _without_entropy(terms: Tensor, objective: Objective) -> Tensor:
 
 
 def _clip_metrics(
-    terms: Tensor, means: list[Tensor], per_sequence: bool, objective: Objective
+    terms: Tensor, means: list[Tensor], rollouts: Rollouts, objective: Objective
 ) -> dict[str, Tensor]:
     """TRL's shares: of the tokens, or of the sequences where these are clipped as a whole."""
     lengths, clips = terms[int(PolicyTerm.LENGTH)], terms[int(PolicyTerm.LOW_CLIPS) :]
     filled, shares = lengths > 0, clips / lengths.clamp(min=1)
-    if per_sequence and objective.surrogate == "clipped":
+    one_ratio = objective.level != "token" and "token_log_ratio" not in objective.kind.reads
+    if one_ratio and not rollouts.per_token_advantages:
         means = list((shares.sum(1) / filled.sum().clamp(min=1)).unbind())
     low, high, dual = means
     metrics = {
@@ -87,18 +83,16 @@ def _clip_metrics(
         "clip_ratio/low_min": torch.where(filled, shares[0], low).min(),
         "clip_ratio/high_max": shares[1].max(),
     }
-    if objective.log_dual < torch.inf:
+    if objective.options.get("dual_clip") is not None:
         metrics["clip_ratio/dual_mean"] = dual
     return metrics
 
 
-def _plain_token_terms(
-    sequences: Sequences, rollouts: Rollouts, objective: Objective, metrics: dict[str, Tensor]
-) -> tuple[Tensor, Tensor]:
-    """The summed loss and the `PolicyTerm` rows. Adds to `metrics` what only a variant has."""
-    logprobs, extra = rollouts.policy, objective.regularizers
-    log_ratio = logprobs - (logprobs.detach() if rollouts.old is None else rollouts.old)
-    surrogate, clips = _surrogate(sequences, rollouts, objective, log_ratio, metrics)
+def _run_plain(batch: Batch, rollouts: Rollouts, objective: Objective) -> Terms:
+    sequences, extra = batch.sequences, objective.regularizers
+    inputs = PolicyInputs(rollouts, sequences, objective.level)
+    logprobs, log_ratio = inputs.logprobs, inputs.token_log_ratio
+    surrogate, clips, metrics = objective.kind.surrogate(inputs, objective.options)
     if rollouts.weights is not None:
         surrogate = surrogate * rollouts.weights
 
@@ -114,43 +108,13 @@ def _plain_token_terms(
 
     reduce = sequences.mean if objective.aggregation == "sequence_mean" else sequences.sum
     losses = reduce(losses)
-    counted = (sequences.live, kl, entropy, 0.5 * log_ratio.detach().square(), *clips)
+    counted = (
+        sequences.live,
+        kl,
+        entropy,
+        0.5 * log_ratio.detach().square(),
+        *(clips or [zeros] * 3),
+    )
     rows = [sequences.sum(row.detach().to(logprobs.dtype)) for row in counted]
-    return losses.sum(), torch.stack([losses.detach(), reduce(surrogate.detach()), *rows])
-
-
-def _surrogate(
-    sequences: Sequences,
-    rollouts: Rollouts,
-    objective: Objective,
-    log_ratio: Tensor,
-    metrics: dict[str, Tensor],
-) -> tuple[Tensor, maths.Clips]:
-    advantages = rollouts.advantages
-    if not rollouts.per_token_advantages:
-        advantages = sequences.masked(sequences.spread(advantages))
-    low, high, never = objective.log_low, objective.log_high, torch.zeros_like(sequences.live)
-
-    if objective.surrogate == "gmpo":
-        return maths.gmpo(log_ratio, advantages, low, high, sequences)
-    if objective.surrogate == "vespo":
-        k, decay = objective.vespo_k, objective.vespo_lambda
-        phi = maths.vespo_weight(log_ratio, advantages, k, decay, sequences)
-        filled = (sequences.lengths(phi.dtype) > 0).sum()
-        metrics["vespo/phi_seq_mean"] = sequences.mean(phi).sum() / filled.clamp(min=1)
-        return maths.reinforce(rollouts.policy, phi * advantages), maths.Clips(never, never, never)
-
-    if objective.level != "token":
-        reduce = sequences.mean if objective.level == "mean" else sequences.sum
-        log_ratio = sequences.spread(reduce(log_ratio))
-    if objective.surrogate == "clipped":
-        return maths.ppo(log_ratio, advantages, low, high, objective.log_dual)
-    if objective.surrogate == "sapo":
-        losses = maths.sapo(log_ratio, advantages, objective.sapo_temperatures)
-        return losses, maths.Clips(never, never, never)
-
-    given = rollouts.reshape
-    power, log_cap, log_divisor = (objective.power, high, 0.0) if given is None else given.unbind()
-    weight = maths.reshaped_weight(log_ratio, power, log_cap, log_divisor)
-    clips = maths.Clips(never, (advantages > 0) & (log_ratio > log_cap), never)
-    return maths.reinforce(rollouts.policy, weight * advantages), clips
+    terms = torch.stack([losses.detach(), reduce(surrogate.detach()), *rows])
+    return losses.sum(), terms, metrics or {}, clips is not None

@@ -15,7 +15,7 @@ from fastalign.losses.common.batch import Batch, LossOutput, Source, check_norma
 from fastalign.losses.common.fused import can_fuse
 from fastalign.losses.preference.beta import Beta, beta_values, check_beta
 from fastalign.losses.preference.dpo_options import DISCOPOP_TAU, F_ALPHA, Variant, parse_variant
-from fastalign.losses.preference.fused import fused_pair_terms
+from fastalign.losses.preference.fused import run_fused
 from fastalign.losses.preference.pairs import (
     Normalizer,
     Reference,
@@ -83,13 +83,13 @@ def dpo_loss(
         loss_type,
         loss_weights,
         beta,
-        label_smoothing,
-        f_divergence_type,
-        f_alpha_divergence_coef,
-        ld_alpha,
-        use_weighting,
-        discopop_tau,
-        nll_normalizer,
+        smoothing=label_smoothing,
+        divergence=f_divergence_type,
+        f_alpha=f_alpha_divergence_coef,
+        ld_alpha=ld_alpha,
+        use_weighting=use_weighting,
+        tau=discopop_tau,
+        nll_normalizer=nll_normalizer,
     )
     check_normalizer(normalizer)
     batch = Batch(labels, common, policy, reference=reference)
@@ -110,9 +110,7 @@ def dpo_loss(
         and can_fuse(batch, stats.logprobs, PreferenceEpilogue)
         and not learns_beta
     ):
-        total, terms = fused_pair_terms(
-            batch, stats.logprobs, *frozen, beta, per_pair, variant.types[0], float(label_smoothing)
-        )
+        total, terms, *_ = run_fused(batch, stats.logprobs, frozen, beta, per_pair, variant)
     else:
         betas = beta_values(beta, per_pair, stats.logprobs.new_empty(pairs))
         inputs = _pair_inputs(batch.sequences, stats.logprobs, frozen, betas, variant, normalizer)

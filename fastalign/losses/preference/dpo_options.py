@@ -5,16 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple, NoReturn
 
+import torch
 from torch import Tensor
 
 from fastalign.arguments import check_choice, check_number
+from fastalign.backends.preference_epilogue import Link
 from fastalign.losses.common.batch import check_normalizer
 from fastalign.losses.preference.beta import Beta, DynamicBeta
-from fastalign.losses.preference.fused import FUSED_TYPES
 from fastalign.losses.preference.pairs import Normalizer, check_smoothing
 from fastalign.objectives.dpo import DPO_TYPES
 from fastalign.objectives.dpo_scores import F_DIVERGENCES
 
+FUSED_TYPES = tuple(link.name.lower() for link in Link)
 F_ALPHA = 0.5
 DISCOPOP_TAU = 0.05
 
@@ -23,7 +25,7 @@ _RAW = ("ratios", "logprobs")
 
 
 class Variant(NamedTuple):
-    """A weighted mix of loss types, and the options that they share, in `dpo_loss`'s order."""
+    """A weighted mix of loss types, and the options that they share."""
 
     types: tuple[str, ...]
     weights: tuple[float, ...] = (1.0,)
@@ -51,23 +53,20 @@ class Variant(NamedTuple):
 
 
 _PLAIN = {kind: Variant((kind,)) for kind in FUSED_TYPES}
-_DEFAULTS = Variant(())[2:]
 
 
 def parse_variant(
-    loss_type: str | Sequence[str], loss_weights: Sequence[float] | None, beta: Beta, *options: Any
+    loss_type: str | Sequence[str], loss_weights: Sequence[float] | None, beta: Beta, **options: Any
 ) -> Variant:
     """Raises for an option that is out of range, that would be ignored, or that is unsound.
 
     Args:
         options: The fields of `Variant` after `weights`.
     """
+    variant = Variant(*_parse_mix(loss_type, loss_weights), **options)
     # The usual call has nothing to check, and its fixed cost matters for a small batch.
-    plain = _PLAIN.get(loss_type) if isinstance(loss_type, str) else None
-    if plain is not None and loss_weights is None and options == _DEFAULTS:
-        return plain
-    variant = Variant(*_parse_mix(loss_type, loss_weights), *options)
-    _check_variant(variant, beta)
+    if torch.compiler.is_compiling() or variant != _PLAIN.get(variant.types[0]):
+        _check_variant(variant, beta)
     return variant
 
 

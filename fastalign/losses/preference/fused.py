@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
 from fastalign.backends.preference_epilogue import (
@@ -14,89 +12,54 @@ from fastalign.backends.preference_epilogue import (
     PreferenceOptions,
     PreferenceTerm,
 )
-from fastalign.backends.registry import select
-from fastalign.logprobs.library import operator
+from fastalign.logprobs.operators import dense, operator
 from fastalign.losses.common.batch import Batch
-from fastalign.losses.common.fused import save_derivatives, scale_derivatives
+from fastalign.losses.common.fused import SCALED, Chosen, Fused, epilogue_backend
 from fastalign.losses.preference.beta import Beta, DynamicBeta
+from fastalign.losses.preference.dpo_options import Variant
+from fastalign.losses.preference.pairs import Reference
 
-FUSED_TYPES = tuple(link.name.lower() for link in Link)
 
-
-def fused_pair_terms(
+def run_fused(
     batch: Batch,
     policy: Tensor,
-    reference: Tensor,
-    per_token_reference: bool,
+    reference: Reference,
     beta: Beta,
     per_pair: Tensor | None,
-    loss_type: str,
-    smoothing: float,
-) -> tuple[Tensor, Tensor]:
-    """The summed loss and the `PreferenceTerm` rows."""
+    variant: Variant,
+) -> Fused:
+    """The variant must be one that `is_fused`."""
     if isinstance(beta, DynamicBeta):
         mode = BetaMode.ABSOLUTE_MARGIN if beta.negative == "abs" else BetaMode.CLAMPED_MARGIN
-        base, w, k = beta.base, beta.w, beta.k
+        rule = {"base": float(beta.base), "w": float(beta.w), "k": float(beta.k)}
     elif isinstance(beta, Tensor):
-        mode, base, w, k = BetaMode.GIVEN, 0.0, 0.0, 0.0
+        mode, rule = BetaMode.GIVEN, {}
     else:
-        mode, base, w, k = BetaMode.CONSTANT, beta, 0.0, 0.0
-    total, terms, _ = preference_epilogue(
-        policy,
-        reference.float(),
-        batch.sequences.live,
-        batch.sequences.offsets,
-        None if per_pair is None else per_pair.float(),
-        per_token_reference,
-        batch.pair_count(),
-        FUSED_TYPES.index(loss_type),
-        int(mode),
-        float(base),
-        float(w),
-        float(k),
-        smoothing,
-        batch.targets.backend,
-    )
-    return total, terms
-
-
-def _preference_epilogue(
-    policy: Tensor,
-    reference: Tensor,
-    live: Tensor,
-    offsets: Tensor | None,
-    per_pair: Tensor | None,
-    per_token_reference: bool,
-    pair_count: int,
-    link: int,
-    beta_mode: int,
-    base: float,
-    w: float,
-    k: float,
-    smoothing: float,
-    backend: str,
-) -> tuple[Tensor, Tensor, Tensor]:
-    kernels = select(backend, policy.device, policy.dtype, "epilogues")
-    assert isinstance(kernels, PreferenceEpilogue)
+        mode, rule = BetaMode.CONSTANT, {"base": float(beta)}
     pairs = Pairs(
-        policy.contiguous(),
-        reference.contiguous(),
-        live,
-        offsets,
-        None if per_pair is None else per_pair.contiguous(),
-        per_token_reference,
-        pair_count,
+        policy=policy,
+        reference=reference.values.float(),
+        live=batch.sequences.live,
+        offsets=batch.sequences.offsets,
+        per_pair=None if per_pair is None else per_pair.float(),
+        per_token_reference=reference.per_token,
+        pair_count=batch.pair_count(),
     )
-    options = PreferenceOptions(link, beta_mode, base, w, k, smoothing)
-    terms, derivative = kernels.preference_epilogue(pairs, options)
-    return terms[PreferenceTerm.LOSS].sum(), terms, derivative
+    link = int(Link[variant.types[0].upper()])
+    options = PreferenceOptions(link, int(mode), smoothing=float(variant.smoothing), **rule)
+    return preference_epilogue(pairs, options, Chosen(batch.targets.backend))
 
 
-def _fake(policy: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    terms = policy.new_empty((len(PreferenceTerm), rest[5]))
-    return policy.new_empty(()), terms, policy.new_empty(policy.shape)
+def _preference_epilogue(pairs: Pairs, options: PreferenceOptions, chosen: Chosen) -> Fused:
+    kernels, new = epilogue_backend(chosen.backend, pairs.policy), pairs.policy.new_empty
+    assert isinstance(kernels, PreferenceEpilogue)
+    terms, derivative = kernels.preference_epilogue(dense(pairs), options)
+    return Fused(terms[PreferenceTerm.LOSS].sum(), terms, derivative, new(0), new(0))
 
 
-preference_epilogue = operator(
-    _preference_epilogue, fake=_fake, backward=scale_derivatives, setup_context=save_derivatives
-)
+def _fake(pairs: Pairs, *_: object) -> Fused:
+    new, terms = pairs.policy.new_empty, (len(PreferenceTerm), pairs.pair_count)
+    return Fused(new(()), new(terms), new(pairs.policy.shape), new(0), new(0))
+
+
+preference_epilogue = operator(_preference_epilogue, fake=_fake, derivative=SCALED)

@@ -1,0 +1,59 @@
+"""With a frozen head, forward does backward's work too: two matmuls in all.
+
+`∂ log p_y / ∂h = (1 − p_y) W_y − Σ_{v≠y} p_v W_v` does not depend on the upstream gradient. Forward
+sums it with an online softmax's rescaling, and backward only scales it.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fastalign.backends import moments as algebra
+from fastalign.backends.interface import Coefficient, Moment, Stats
+from fastalign.logprobs.backward.cached import new_cache
+from fastalign.logprobs.backward.interface import Backward, Upstream, raw_coefficients
+from fastalign.logprobs.backward.recompute import Recompute
+from fastalign.logprobs.slabs import Gradients, Walk
+
+
+class FrozenHead(Backward):
+    """Keeps `[n, H]`: this rank's share of `∂ log p / ∂h`."""
+
+    _direction: Tensor
+
+    def forward(self, walk: Walk, extras: bool) -> Stats:
+        kernels, rows, weight = walk.kernels, walk.rows, walk.head.weight
+        count = len(rows.hidden)
+        moments = algebra.initial(count, rows.hidden)
+        scratch = new_cache(walk, min(kernels.width, len(weight)), count)
+        # Σ_{v≠y} exp(z_v − max) · slope_v · W_v, for the maximum so far.
+        self._direction = total = kernels.new_hidden_grad()
+        coefficients = moments.new_zeros((len(Coefficient), count))
+        coefficients[Coefficient.BASE].fill_(1)
+        old_max, new_max = coefficients[Coefficient.MAX], moments[Moment.MAX]
+        old_max.copy_(new_max)
+        for slab in walk.slabs():
+            cache = walk.cache_of(slab._replace(start=0), scratch)
+            kernels.forward(slab, moments, cache, extras)
+            total *= old_max.sub_(new_max).exp_()[:, None]
+            old_max.copy_(new_max)
+            kernels.gradient(slab, coefficients, cache, None)
+            kernels.add_hidden_grad(slab, total)
+
+        stats = walk.finish(moments, extras)
+        if len(weight) > 0:
+            ones = torch.ones_like(new_max)
+            maximum, log_sum, base, _, target = raw_coefficients(rows, stats, ones, None)
+            total *= (((new_max - maximum) - log_sum).exp() * base)[:, None]
+            entries = rows.targets.clamp(0, len(weight) - 1)
+            target = torch.where(entries == rows.targets, target, 0)
+            total.addcmul_(weight[entries].to(rows.hidden.dtype), target[:, None])
+        return stats
+
+    def gradients(self, upstream: Upstream) -> Gradients:
+        if upstream.entropy is not None:
+            return Recompute().gradients(upstream)
+        upstream.sync()
+        rows = self._direction[upstream.slots()[upstream.positions]]
+        return Gradients(rows.mul_(upstream.logprobs[upstream.positions, None]))

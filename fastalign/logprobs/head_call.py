@@ -1,0 +1,68 @@
+"""What the operators for `LazyLogits` are given, and the walk over some of its positions."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fastalign.arguments import check_allocated
+from fastalign.backends.interface import Rows, accumulator_dtype
+from fastalign.backends.registry import select
+from fastalign.logprobs.lazy import check_head
+from fastalign.logprobs.sharding import Shard
+from fastalign.logprobs.slabs import Head, Walk
+
+
+class HeadCall(NamedTuple):
+    """A `LazyLogits` and its `Targets`. `needs` holds the fields of `Needs`."""
+
+    hidden: Tensor
+    weight: Tensor
+    bias: Tensor | None
+    scale: Tensor | None
+    softcap: Tensor | None
+    dtype: torch.dtype
+    group: str | None
+    targets: Tensor
+    inverse_temperature: Tensor | None
+    shift: int
+    backend: str
+    needs: list[bool]
+
+
+def start_walk(call: HeadCall, shard: Shard, positions: Tensor) -> Walk:
+    """Gathers the rows that score `positions`."""
+    states = call.hidden.reshape(-1, call.hidden.shape[-1])
+    if call.inverse_temperature is None:
+        inverse_temperature = torch.ones_like(positions, dtype=accumulator_dtype(call.dtype))
+    else:
+        inverse_temperature = call.inverse_temperature.index_select(0, positions)
+    rows = Rows(
+        hidden=states.index_select(0, minus(positions, call.shift)).to(call.dtype).contiguous(),
+        targets=minus(call.targets.index_select(0, positions), shard.start),
+        inverse_temperature=inverse_temperature,
+        scale=1.0 if call.scale is None else float(call.scale),
+        softcap=0.0 if call.softcap is None else float(call.softcap),
+    )
+    backend = select(call.backend, states.device, call.dtype, "head")
+    return Walk(backend, Head(call.weight, call.bias, shard), rows)
+
+
+def check_still_there(call: HeadCall) -> None:
+    """FSDP and DeepSpeed empty a parameter in place, which can happen at any time."""
+    check_head(call.hidden, call.weight, call.bias, sharded=call.group is not None)
+    for name in ("hidden", "weight", "bias"):
+        if (tensor := getattr(call, name)) is not None:
+            check_allocated(name, tensor)
+
+
+def chosen_first(chosen: Tensor) -> Tensor:
+    """The positions where `chosen` holds, in order, then the rest. `nonzero` would sync."""
+    return chosen.view(torch.uint8).argsort(descending=True, stable=True)
+
+
+def minus(values: Tensor, offset: int) -> Tensor:
+    """`values − offset`, with no operation for the usual 0."""
+    return values - offset if offset else values

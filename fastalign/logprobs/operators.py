@@ -1,0 +1,149 @@
+"""Registers Python functions as `torch.library` operators that take and return named tuples.
+
+An operator's schema is flat, so each field of a named tuple becomes one argument of its own name.
+
+`torch.library.custom_op` imports the compiler on its first call, and its handling of default and
+list arguments costs more than a small batch's kernels do.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Sequence
+from types import GenericAlias
+from typing import Any, NamedTuple, NoReturn, TypeVar, cast, get_type_hints
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+Record = TypeVar("Record", bound=NamedTuple)
+
+_BY_POSITION = inspect.Parameter.POSITIONAL_OR_KEYWORD
+_LIBRARY = torch.library.Library("fastalign", "DEF")
+
+
+class Derivative(NamedTuple):
+    """How an operator is differentiated.
+
+    Attributes:
+        of: The fields of its result that have a gradient.
+        keep: From the arguments and the result to the named tuples that backward needs.
+        backward: From those and the result's gradients (None where unused) to the gradients of
+            the arguments' fields, by name.
+    """
+
+    of: tuple[str, ...]
+    keep: Callable[..., Sequence[Any]]
+    backward: Callable[..., dict[str, Tensor | None]]
+
+
+def refuse_second_derivative(*_: Any) -> NoReturn:
+    """The backward of a backward kernel."""
+    raise RuntimeError(
+        "fastalign has no second derivative: a gradient that was taken with create_graph=True "
+        "cannot be differentiated again. Use a plain PyTorch loss for that term."
+    )
+
+
+def dense(record: Record) -> Record:
+    """The named tuple with its tensors contiguous, as kernels read them."""
+    return record._make([x.contiguous() if isinstance(x, Tensor) else x for x in record])
+
+
+def operator(
+    function: Function,
+    *,
+    fake: Callable[..., Any],
+    derivative: Derivative | None = None,
+    mutates: tuple[str, ...] = (),
+) -> Function:
+    """Defines `fastalign::<name of function>` for every device, and returns a call to it.
+
+    Each argument of `function` and `fake` is a named tuple. So is the result, unless it `mutates`
+    the fields of those names and returns None.
+    """
+    name, kinds = function.__name__.lstrip("_"), get_type_hints(function)
+    result = kinds.pop("return")
+    fields = {
+        field: hint for kind in kinds.values() for field, hint in get_type_hints(kind).items()
+    }
+    assert len(fields) == sum(len(kind._fields) for kind in kinds.values()), (
+        "a field is named twice"
+    )
+    outputs = () if mutates else (Tensor,) * len(result._fields)
+
+    def unflatten(flat: Sequence[Any]) -> list[Any]:
+        values = iter(flat)
+        return [kind._make([next(values) for _ in kind._fields]) for kind in kinds.values()]
+
+    def run(*flat: Any) -> Any:
+        return _plain(function(*unflatten(flat)))
+
+    run.__signature__ = inspect.Signature(  # type: ignore[attr-defined]
+        [inspect.Parameter(field, _BY_POSITION, annotation=hint) for field, hint in fields.items()],
+        return_annotation=Tensor
+        if len(outputs) == 1
+        else GenericAlias(tuple, outputs)
+        if outputs
+        else None,
+    )
+    schema = torch.library.infer_schema(run, mutates_args=mutates)
+    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    op = getattr(torch.ops.fastalign, name).default
+    torch.library.register_fake(op, lambda *flat: _plain(fake(*unflatten(flat))), lib=_LIBRARY)
+
+    def below_autograd(*flat: Any) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return op(*flat)
+
+    def forward(ctx: Any, *flat: Any) -> Any:
+        output = below_autograd(*flat)
+        if derivative is not None:
+            named = result(*output)
+            _save(ctx, derivative.keep(*unflatten(flat), named))
+            constant = (x for field, x in named._asdict().items() if field not in derivative.of)
+            ctx.mark_non_differentiable(*constant)
+            ctx.set_materialize_grads(False)
+        return output
+
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if derivative is None:
+            refuse_second_derivative()
+        return tuple(map(derivative.backward(*_load(ctx), result(*gradients)).get, fields))
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    node: Any = type(f"fastalign_{name}_", (torch.autograd.Function,), methods)
+
+    def with_autograd(*flat: Any) -> Any:
+        tracked = torch.is_grad_enabled() and torch._C._any_requires_grad(*flat)
+        # Forward-mode tangents must meet the Function, which refuses them, and not be dropped.
+        if tracked or forward_ad._current_level >= 0:
+            return node.apply(*flat)
+        return below_autograd(*flat)
+
+    def call(*arguments: Sequence[Any]) -> Any:
+        output = op(*[value for argument in arguments for value in argument])
+        return (
+            None if mutates else result(output) if isinstance(output, Tensor) else result(*output)
+        )
+
+    if not mutates:
+        _LIBRARY.impl(name, with_autograd, "Autograd")
+    return cast(Function, call)
+
+
+def _plain(result: Sequence[Tensor] | None) -> Tensor | tuple[Tensor, ...] | None:
+    return None if result is None else result[0] if len(result) == 1 else tuple(result)
+
+
+def _save(ctx: Any, records: Sequence[Any]) -> None:
+    ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for r in records for x in r])
+    ctx.rest = [r._make([None if isinstance(x, Tensor) else x for x in r]) for r in records]
+
+
+def _load(ctx: Any) -> list[Any]:
+    saved = iter(ctx.saved_tensors)
+    return [r._make([x if (t := next(saved)) is None else t for x in r]) for r in ctx.rest]

@@ -84,6 +84,14 @@ def ppo(log_ratio: Tensor, advantages: Tensor, **clip: Any) -> Surrogate:
     return Surrogate(-advantages * ratio(log_ratio), clips)
 
 
+@policy_type("gspo_token", "sequence", "sequence_mean", **PPO_CLIP)
+def gspo_token(
+    logprobs: Tensor, sequence_log_ratio: Tensor, advantages: Tensor, **clip: Any
+) -> Surrogate:
+    """GSPO-token (arXiv 2507.18071): GSPO's ratio, with the gradient of the token's own `log π`."""
+    return ppo(sequence_log_ratio.detach() + (logprobs - logprobs.detach()), advantages, **clip)
+
+
 @policy_type("gmpo", "sequence", "sequence_mean", **_EPSILONS)
 def gmpo(
     token_log_ratio: Tensor, advantages: Tensor, sequences: Sequences, **clip: Any

@@ -77,6 +77,14 @@ def test_gspo_clips_the_geometric_mean():
     assert metrics["clip_ratio/high_mean"] == 0.5
 
 
+def test_gspo_token_sends_each_gradient_to_its_own_token():
+    loss = LOSSES["gspo_token"]
+    assert with_ratios([[1.0, 1.0]], [[1.0, -1.0]], loss)[2].tolist() == [[-0.5, 0.5]]
+    assert with_ratios([[1.0, 1.0]], [1.0], loss, weights=[[1.0, 0]])[2].tolist() == [[-0.5, 0]]
+    arguments = ([[0.55, 2.2], [1.0, 4.0]], [1.0, 1.0])
+    assert_close(with_ratios(*arguments, loss), with_ratios(*arguments, LOSSES["gspo"]))
+
+
 def test_cispo_caps_the_weight_at_5_and_keeps_the_gradient():
     _, metrics, gradient = with_ratios([[2.0, 9.0]], [1.0], LOSSES["cispo"])
     assert_close(gradient, torch.tensor([[-1.0, -2.5]]))

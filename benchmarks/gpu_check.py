@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import importlib
 import importlib.util
 import itertools
 import json
@@ -94,11 +93,7 @@ def _stop(process: subprocess.Popen[bytes]) -> None:
 def _pytest(device: str) -> list[str]:
     """The arguments that run the tests on every backend that takes `device`."""
     arguments = ["-m", "pytest", "-q", "-rfEs", "--tb=short", "--continue-on-collection-errors"]
-    if importlib.util.find_spec("pytest") is None:
-        return arguments  # its failure says what is missing
-    known = importlib.import_module("tests.targets").all_targets()
-    targets = [t.id for t in known if t.device == "cuda"] if device == "cuda" else ["torch"]
-    return [*arguments, *(f"--target={name}" for name in targets)]
+    return [*arguments, "--device=cuda" if device == "cuda" else "--target=torch"]
 
 
 def _workers(device: str) -> list[str]:

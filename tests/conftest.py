@@ -11,6 +11,9 @@ def pytest_addoption(parser):
         default=[],
         help="run the tests that take a backend on this one only (see tests/targets.py)",
     )
+    parser.addoption(
+        "--device", choices=("cpu", "cuda"), help="run them on every backend for this device"
+    )
     parser.addoption("--examples", type=int, help="how many random calls the suite draws")
 
 
@@ -22,6 +25,10 @@ def pytest_generate_tests(metafunc):
     if unknown := set(asked) - set(known):
         raise pytest.UsageError(f"no target {sorted(unknown)} here; there are {sorted(known)}")
     chosen = asked or [name for name, target in known.items() if not target.on_request]
+    if device := metafunc.config.getoption("--device"):
+        chosen = [name for name in chosen if known[name].device == device]
+        if not chosen:
+            raise pytest.UsageError(f"no target runs on {device} here")
     metafunc.parametrize("target", [known[name] for name in chosen], ids=chosen, indirect=True)
 
 

@@ -2,6 +2,7 @@ import dataclasses
 import fcntl
 import json
 import os
+import re
 import time
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ import pytest
 import torch
 
 from benchmarks import cases, gpu_check
+from tests import conftest
 from tests.targets import Target
 
 GPU_CASES = {case.name: case for case in cases.groups("cuda")["main"]}
@@ -80,8 +82,6 @@ def commands(monkeypatch, tmp_path):
             Path(arguments[-1]).write_text(json.dumps(results(fastalign=timed(0.05))))
         return gpu_check.Step(title, seen.verdicts.get(title, "ok"), 1, "", f"{title} said this")
 
-    targets = [Target("torch", "torch"), Target("triton-gpu", "triton", "cuda")]
-    monkeypatch.setattr("tests.targets.all_targets", lambda: targets)
     monkeypatch.setattr(gpu_check, "run", run)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     card = SimpleNamespace(total_memory=80 << 30)
@@ -93,7 +93,7 @@ def commands(monkeypatch, tmp_path):
 def test_one_report_in_under_eight_minutes(commands):
     assert gpu_check.main([]) == 0
     assert max(commands.deadlines.values()) < time.monotonic() + 8 * 60 - 20
-    assert [x for x in commands.arguments["Suite"] if "--target" in x] == ["--target=triton-gpu"]
+    assert "--device=cuda" in commands.arguments["Suite"]
     paths = [x for x in commands.arguments["Suite"] if x.startswith("tests/")]
     assert all((gpu_check.ROOT / path).exists() for path in paths)
     assert set(commands.arguments["Peers"][2:5]) < set(GPU_CASES)
@@ -124,3 +124,28 @@ def test_without_a_card_it_says_so(monkeypatch, capsys):
     with pytest.raises(SystemExit):
         gpu_check.main([])
     assert "sees no GPU" in capsys.readouterr().err
+
+
+def test_the_device_option_picks_its_backends(monkeypatch):
+    targets, chosen = [Target("torch", "torch"), Target("triton-gpu", "triton", "cuda")], []
+    monkeypatch.setattr(conftest, "all_targets", lambda: targets)
+    test = SimpleNamespace(
+        fixturenames=["target"],
+        config=SimpleNamespace(getoption={"--target": [], "--device": "cuda"}.get),
+        parametrize=lambda *_, ids, indirect: chosen.extend(ids),
+    )
+    conftest.pytest_generate_tests(test)
+    assert chosen == ["triton-gpu"]
+    targets.pop()
+    with pytest.raises(pytest.UsageError, match="no target runs on cuda"):
+        conftest.pytest_generate_tests(test)
+
+
+@pytest.mark.parametrize("folder", ["benchmarks", "examples"])
+def test_scripts_do_not_import_the_tests(folder):
+    imports = re.compile(
+        r"""(^\s*(from|import) |(import_module|__import__)\(f?["'])tests\b""", re.M
+    )
+    paths = list((gpu_check.ROOT / folder).rglob("*.py"))
+    assert paths
+    assert [path for path in paths if imports.search(path.read_text())] == []

@@ -16,9 +16,11 @@ from fastalign.signals.sample import Sample
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
 
-# Each round of the search for γ makes four steps of a bisection at once, to save kernel launches
-# and collectives. Five of them leave an interval of 2⁻²⁰.
-_SECTIONS, _ROUNDS = 16, 5
+# A bisection for γ, down to an interval of 2⁻²⁰. Trying 16 values at once makes four of its steps
+# in one round, which saves kernel launches and collectives.
+_STEPS, _SECTIONS = tuple(2.0**-n for n in range(21)), 16
+# Beyond this many weights a pass costs more than its launch, so γs are tried one at a time.
+_MANY_ON_A_CPU, _MANY_ON_A_GPU = 2**13, 2**18
 _HEAVY_TAIL_GAMMA = 0.5
 
 
@@ -89,17 +91,26 @@ class ImportanceWeights(Sample):
 
     def has_heavy_tail(self, max_weight_ratio: float) -> Tensor:
         """Whether `max(w) / median(w) > max_weight_ratio`, with the lower of two middle values."""
-        return 2 * self.sum(self.centred < -math.log(max_weight_ratio)) >= self.count.clamp(min=1)
+        light = self._over_ranks((self.centred < -math.log(max_weight_ratio)).count_nonzero())
+        return 2 * light >= self.count.clamp(min=1)
 
     def largest_gamma(self, min_ess: float, heavy_tail: Tensor) -> Tensor:
         """See `adaptive_gamma`. The ESS of `w^γ` never rises with `γ`, and is `n` at 0."""
         limit = torch.where(heavy_tail, _HEAVY_TAIL_GAMMA, torch.ones_like(self.top))
-        sections = torch.arange(1, _SECTIONS + 1, dtype=limit.dtype, device=limit.device)
-        gamma, step = torch.zeros_like(limit), limit
-        for _ in range(_ROUNDS):
-            step = step / _SECTIONS
-            share = self.ess_share((gamma + step * sections)[:, None] * self.centred)
-            gamma = gamma + step * (share >= min_ess).sum()
+        logs = torch.where(self.counted, self.centred, -math.inf)
+        # A compiler fuses the candidates into one pass, whatever the size.
+        many = not torch.compiler.is_compiling() and len(logs) > (
+            _MANY_ON_A_CPU if logs.is_cpu else _MANY_ON_A_GPU
+        )
+        # Ranks differ in size but must make the same collectives, so only a lone one bisects.
+        steps, width = (_STEPS, 1) if many and self._group is None else (_STEPS[4::4], _SECTIONS)
+        sections = limit * torch.arange(1, width + 1, device=limit.device)[:, None]
+        gamma = torch.zeros_like(limit)
+        for step in steps:
+            tried = gamma + step * sections
+            sums = [_sums(part * logs) for part in (tried.split(1) if many else [tried])]
+            share = self._mean_and_share_of(torch.cat(sums, 1))[1]
+            gamma = gamma + limit * step * (share >= min_ess).sum()
         gamma = torch.where(self.count > 0, gamma.minimum(limit), limit)
         return torch.where(share[0].isnan(), math.nan, gamma)
 
@@ -121,11 +132,18 @@ class ImportanceWeights(Sample):
         return Reshaped(*torch.where(self.count > 0, results, 0).unbind())
 
     def _mean_and_share(self, centred: Tensor) -> tuple[Tensor, Tensor]:
-        weights = centred.exp()
-        total, squares = self.sum(torch.stack([weights, weights.square()])).unbind()
+        return self._mean_and_share_of(_sums(torch.where(self.counted, centred, -math.inf)))
+
+    def _mean_and_share_of(self, sums: Tensor) -> tuple[Tensor, Tensor]:
+        total, squares = self._over_ranks(sums).unbind()
         mean = total / self.size
         # The largest weight is 1, so the clamp acts only on an empty sample.
         return mean, mean * (total / squares.clamp(min=1))
+
+
+def _sums(logs: Tensor) -> Tensor:
+    """`Σ w` and `Σ w²` along the last dimension. It overwrites `logs`."""
+    return torch.stack([logs.exp_().sum(-1), logs.square_().sum(-1)])
 
 
 def _read(

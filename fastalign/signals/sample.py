@@ -28,7 +28,7 @@ class Sample:
         self._group = group
         self.counted = pad(counted.reshape(-1), (0, 1))
         self.values = torch.where(self.counted, pad(values.reshape(-1), (0, 1)), 0)
-        self.count = self._over_ranks(self.counted.sum())
+        self.count = self._over_ranks(self.counted.count_nonzero())
         self.size = self.count.clamp(min=1).to(values.dtype)
 
     def sum(self, terms: Tensor) -> Tensor:

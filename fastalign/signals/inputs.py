@@ -58,30 +58,30 @@ def counted(mask: Tensor | None, name: str, values: Tensor) -> Tensor:
     return mask
 
 
-class Layout:
-    """The sequences of a `[B, T]` mask, padded or packed, and the reading of tensors against it."""
+def locate(mask: Tensor, cu_seqlens: Tensor | None) -> Sequences:
+    """The sequences of a `[B, T]` mask, padded or packed."""
+    return Sequences.locate(as_mask(mask), cu_seqlens)
 
-    def __init__(self, mask: Tensor, cu_seqlens: Tensor | None) -> None:
-        self._mask = as_mask(mask)
-        self.sequences = Sequences.locate(self._mask, cu_seqlens)
 
-    def per_token(self, name: str, values: Tensor) -> Tensor:
-        """`[N]`, with 0 where the mask is."""
-        values = real(name, values)
-        check_alike(name, values, "mask", self._mask)
-        return self.sequences.masked(values.reshape(-1))
+def per_token(sequences: Sequences, name: str, values: Tensor) -> Tensor:
+    """`[N]`, with 0 where the mask is."""
+    values = real(name, values)
+    check_alike(name, values, "mask", sequences.live.view(sequences.shape))
+    return sequences.masked(values.reshape(-1))
 
-    def per_sequence(self, name: str, values: Tensor) -> Tensor:
-        """`[N]`, from one value for each sequence."""
-        values = real(name, values)
-        if values.shape != (self.sequences.count,) or values.device != self._mask.device:
-            raise ValueError(
-                f"{name} has shape {list(values.shape)} on {values.device} but mask has shape "
-                f"{list(self._mask.shape)} on {self._mask.device}; expected one value for each "
-                f"sequence, [{self.sequences.count}], on that device."
-            )
-        return self.sequences.spread(values)
 
-    def result(self, values: Tensor) -> Tensor:
-        """Floating `[N]` values in the mask's shape, with 0 where the mask is."""
-        return self.sequences.masked(self.sequences.or_nan(values)).view(self._mask.shape)
+def per_sequence(sequences: Sequences, name: str, values: Tensor) -> Tensor:
+    """`[N]`, from one value for each sequence."""
+    values = real(name, values)
+    if values.shape != (sequences.count,) or values.device != sequences.live.device:
+        raise ValueError(
+            f"{name} has shape {list(values.shape)} on {values.device} but mask has shape "
+            f"{list(sequences.shape)} on {sequences.live.device}; expected one value for each "
+            f"sequence, [{sequences.count}], on that device."
+        )
+    return sequences.spread(values)
+
+
+def result(sequences: Sequences, values: Tensor) -> Tensor:
+    """Floating `[N]` values in the mask's shape, with 0 where the mask is."""
+    return sequences.masked(sequences.or_nan(values)).view(sequences.shape)

@@ -8,7 +8,7 @@ from torch.nn.functional import pad
 
 from fastalign.arguments import check_choice, check_number
 from fastalign.objectives.policy import KL_ESTIMATORS, kl
-from fastalign.signals.inputs import Layout
+from fastalign.signals.inputs import locate, per_sequence, per_token, result
 
 
 def kl_shaped_rewards(
@@ -35,13 +35,13 @@ def kl_shaped_rewards(
     """
     kl_coef = check_number("kl_coef", kl_coef, at_least=0)
     check_choice("kl_estimator", kl_estimator, KL_ESTIMATORS)
-    layout = Layout(mask, cu_seqlens)
-    sequences, logprobs = layout.sequences, layout.per_token("logprobs", logprobs)
-    divergence = kl(logprobs, layout.per_token("reference", reference), kl_estimator)
+    sequences = locate(mask, cu_seqlens)
+    logprobs = per_token(sequences, "logprobs", logprobs)
+    divergence = kl(logprobs, per_token(sequences, "reference", reference), kl_estimator)
     live_so_far = sequences.lengths(torch.float32).long().cumsum(0)
     is_last = sequences.live.cumsum(0) == sequences.spread(live_so_far)
-    rewards = torch.where(is_last, layout.per_sequence("scores", scores), 0)
-    return layout.result(rewards - kl_coef * divergence)
+    rewards = torch.where(is_last, per_sequence(sequences, "scores", scores), 0)
+    return result(sequences, rewards - kl_coef * divergence)
 
 
 def gae(
@@ -69,9 +69,9 @@ def gae(
     """
     gamma = check_number("gamma", gamma, at_least=0, at_most=1)
     decay = gamma * check_number("lam", lam, at_least=0, at_most=1)
-    layout = Layout(mask, cu_seqlens)
-    sequences = layout.sequences
-    rewards, values = layout.per_token("rewards", rewards), layout.per_token("values", values)
+    sequences = locate(mask, cu_seqlens)
+    rewards = per_token(sequences, "rewards", rewards)
+    values = per_token(sequences, "values", values)
 
     # With the live tokens moved to the front, in order, the next one is always one place on.
     order = (~sequences.live).to(torch.uint8).argsort(stable=True)
@@ -89,4 +89,4 @@ def gae(
         summed = summed + decay**step * ahead(summed, step)
         step *= 2
     advantages = torch.empty_like(summed).index_put_((order,), summed)
-    return layout.result(advantages), layout.result(advantages + values)
+    return result(sequences, advantages), result(sequences, advantages + values)

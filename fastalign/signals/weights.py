@@ -14,7 +14,8 @@ from torch import Tensor
 
 from fastalign.arguments import check_choice, check_number
 from fastalign.objectives.policy import ratio
-from fastalign.signals.inputs import Layout, counted, real
+from fastalign.sequences import Sequences
+from fastalign.signals.inputs import counted, locate, per_sequence, per_token, real, result
 from fastalign.signals.sample import Sample
 
 if TYPE_CHECKING:
@@ -46,14 +47,14 @@ def sampler_correction(
     check_choice("mode", mode, ("mask", "truncate"))
     low = 0.0 if min_weight is None else check_number("min_weight", min_weight, at_least=0)
     high = math.inf if max_weight is None else check_number("max_weight", max_weight, above=low)
-    layout = Layout(mask, cu_seqlens)
-    log_weights = _log_ratio(layout, "old_logprobs", old_logprobs, sampler_logprobs)
+    sequences = locate(mask, cu_seqlens)
+    log_weights = _log_ratio(sequences, "old_logprobs", old_logprobs, sampler_logprobs)
     if level == "sequence":
-        log_weights = layout.sequences.spread(layout.sequences.sum(log_weights))
+        log_weights = sequences.spread(sequences.sum(log_weights))
     weights = ratio(log_weights)
     if mode == "truncate":
-        return layout.result(weights.clamp(low, high))
-    return layout.result(torch.where((weights < low) | (weights > high), 0, weights))
+        return result(sequences, weights.clamp(low, high))
+    return result(sequences, torch.where((weights < low) | (weights > high), 0, weights))
 
 
 def high_entropy_mask(
@@ -95,14 +96,16 @@ def off_policy_mask(
         cu_seqlens: Offsets of packed sequences.
     """
     threshold = check_number("threshold", threshold, at_least=0)
-    layout = Layout(mask, cu_seqlens)
-    drift = -layout.sequences.mean(_log_ratio(layout, "logprobs", logprobs, sampler_logprobs))
-    per_token = real("advantages", advantages).shape == mask.shape
-    advantages = (layout.per_token if per_token else layout.per_sequence)("advantages", advantages)
-    dropped = (advantages < 0) & (layout.sequences.spread(drift) > threshold)
-    return layout.result((~dropped).to(drift.dtype))
+    sequences = locate(mask, cu_seqlens)
+    drift = -sequences.mean(_log_ratio(sequences, "logprobs", logprobs, sampler_logprobs))
+    read = per_token if real("advantages", advantages).shape == mask.shape else per_sequence
+    advantages = read(sequences, "advantages", advantages)
+    dropped = (advantages < 0) & (sequences.spread(drift) > threshold)
+    return result(sequences, (~dropped).to(drift.dtype))
 
 
-def _log_ratio(layout: Layout, name: str, logprobs: Tensor, sampler_logprobs: Tensor) -> Tensor:
-    sampler = layout.per_token("sampler_logprobs", sampler_logprobs)
-    return torch.where(sampler.isnan(), 0, layout.per_token(name, logprobs) - sampler)
+def _log_ratio(
+    sequences: Sequences, name: str, logprobs: Tensor, sampler_logprobs: Tensor
+) -> Tensor:
+    sampler = per_token(sequences, "sampler_logprobs", sampler_logprobs)
+    return torch.where(sampler.isnan(), 0, per_token(sequences, name, logprobs) - sampler)

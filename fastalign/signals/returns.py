@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
-from fastalign.arguments import check_choice, check_number
+from fastalign.arguments import check_choice, check_number, readable
 from fastalign.objectives.policy import KL_ESTIMATORS, kl
+from fastalign.sequences import Sequences
 from fastalign.signals.inputs import locate, per_sequence, per_token, result
 
 
@@ -38,10 +38,7 @@ def kl_shaped_rewards(
     sequences = locate(mask, cu_seqlens)
     logprobs = per_token(sequences, "logprobs", logprobs)
     divergence = kl(logprobs, per_token(sequences, "reference", reference), kl_estimator)
-    live_so_far = sequences.lengths(torch.float32).long().cumsum(0)
-    is_last = sequences.live.cumsum(0) == sequences.spread(live_so_far)
-    rewards = torch.where(is_last, per_sequence(sequences, "scores", scores), 0)
-    return result(sequences, rewards - kl_coef * divergence)
+    return result(sequences, _at_last(sequences, "scores", scores) - kl_coef * divergence)
 
 
 def gae(
@@ -52,17 +49,20 @@ def gae(
     gamma: float = 1.0,
     lam: float = 0.95,
     cu_seqlens: Tensor | None = None,
+    final_values: Tensor | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Generalized advantage estimation (arXiv 1506.02438): `Aₜ = δₜ + gamma · lam · Aₜ₊₁`.
 
     `δₜ = rₜ + gamma · Vₜ₊₁ − Vₜ`. "Next" is the next live token, so a tool's output in the middle
-    of a sequence is stepped over. After the last one the value is 0.
+    of a sequence is stepped over. After the last one the value is `final_values`, or 0.
 
     Args:
         rewards: `[B, T]`.
         values: `[B, T]`: `values[t]` is the value of the state in which token `t` was drawn.
         mask: `[B, T]`; 0 leaves a position out.
         cu_seqlens: Offsets of packed sequences.
+        final_values: `[B]`: the value of the state after each sequence's last live token, for a
+            completion that was cut off; 0 for one that ended.
 
     Returns:
         The advantages and the returns `A + V`, each `[B, T]`, with 0 where the mask is.
@@ -70,23 +70,35 @@ def gae(
     gamma = check_number("gamma", gamma, at_least=0, at_most=1)
     decay = gamma * check_number("lam", lam, at_least=0, at_most=1)
     sequences = locate(mask, cu_seqlens)
-    rewards = per_token(sequences, "rewards", rewards)
+    summed = per_token(sequences, "rewards", rewards)
     values = per_token(sequences, "values", values)
+    if final_values is not None:
+        summed = summed + gamma * _at_last(sequences, "final_values", final_values)
 
     # With the live tokens moved to the front, in order, the next one is always one place on.
     order = (~sequences.live).to(torch.uint8).argsort(stable=True)
-    owner = sequences.spread(torch.arange(sequences.count, device=order.device))
+    owner = sequences.spread(torch.arange(sequences.count, dtype=torch.int32, device=order.device))
     owner = torch.where(sequences.live, owner, -1)[order]
+    summed = (summed - values)[order]
 
-    def ahead(x: Tensor, step: int) -> Tensor:
-        shifted = torch.where(owner[step:] == owner[:-step], x[step:], 0)
-        return pad(shifted, (0, x.shape[0] - shifted.shape[0]))
+    def add_ahead(x: Tensor, step: int, factor: float) -> None:
+        summed[:-step] += torch.where(owner[step:] == owner[:-step], x[step:], 0).mul_(factor)
 
+    add_ahead(values[order], 1, gamma)
     # A scan by doubling: after each pass a token has summed twice as many of its discounted δ.
-    summed = (rewards - values)[order] + gamma * ahead(values[order], 1)
-    step, longest = 1, mask.numel() if cu_seqlens is not None or not mask.ndim else mask.shape[-1]
+    step, longest = 1, sequences.longest()
+    if isinstance(longest, Tensor):
+        longest = int(longest) if readable(longest) else len(order)
     while step < longest:
-        summed = summed + decay**step * ahead(summed, step)
-        step *= 2
+        add_ahead(summed, step, decay)
+        step, decay = 2 * step, decay * decay
     advantages = torch.empty_like(summed).index_put_((order,), summed)
     return result(sequences, advantages), result(sequences, advantages + values)
+
+
+def _at_last(sequences: Sequences, name: str, values: Tensor) -> Tensor:
+    """`[N]`: each sequence's value at its last live token, and 0 at its other live ones."""
+    exact = torch.float32 if len(sequences.live) <= 2**24 else torch.float64
+    live_so_far = sequences.lengths(exact).long().cumsum(0)
+    is_last = sequences.live.cumsum(0) == sequences.spread(live_so_far)
+    return torch.where(is_last, per_sequence(sequences, name, values), 0)

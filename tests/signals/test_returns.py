@@ -8,10 +8,10 @@ from torch.testing import assert_close
 from fastalign import signals
 
 
-def gae_by_loop(rewards, values, mask, gamma, lam):
+def gae_by_loop(rewards, values, mask, gamma, lam, final):
     advantages = torch.zeros_like(rewards)
     for row in range(len(mask)):
-        next_value = running = 0
+        next_value, running = 0 if final is None else final[row], 0
         for t in reversed(mask[row].nonzero().flatten().tolist()):
             running = rewards[row, t] + gamma * next_value - values[row, t] + gamma * lam * running
             advantages[row, t], next_value = running, values[row, t]
@@ -26,15 +26,17 @@ def test_gae_by_hand():
 
 @pytest.mark.parametrize(("gamma", "lam"), [(1, 0.95), (0.9, 1), (0.9, 0), (1, 1)])
 @pytest.mark.parametrize("length", [0, 1, 8, 9, 70])
-def test_gae_steps_over_masked_tokens_padded_and_packed(gamma, lam, length):
+@pytest.mark.parametrize("final", [None, tensor([3, math.nan, 0, -2]).double()])
+def test_gae_steps_over_masked_tokens_padded_and_packed(gamma, lam, length, final):
     mask = torch.rand(4, length) < tensor([[0.7], [0], [1], [0.5]])
     rewards, values = torch.randn(2, 4, length, dtype=torch.float64).masked_fill(~mask, math.nan)
-    expected = gae_by_loop(rewards, values, mask, gamma, lam)
-    assert_close(signals.gae(rewards, values, mask, gamma=gamma, lam=lam), expected)
+    expected = gae_by_loop(rewards, values, mask, gamma, lam, final)
+    options = {"gamma": gamma, "lam": lam, "final_values": final}
+    assert_close(signals.gae(rewards, values, mask, **options), expected)
 
     offsets = torch.cat([tensor([0]), mask.sum(1).cumsum(0)])
     packed = (x[mask][None] for x in (rewards, values, mask))
-    found = signals.gae(*packed, gamma=gamma, lam=lam, cu_seqlens=offsets)
+    found = signals.gae(*packed, cu_seqlens=offsets, **options)
     assert_close(found, [x[mask][None] for x in expected])
 
 
@@ -58,6 +60,13 @@ def test_the_score_lands_on_the_last_live_token(packed):
     assert not rewards.requires_grad
 
 
+def test_the_last_token_is_found_beyond_float32s_integers():
+    mask = torch.ones(1, 2**24 + 1, dtype=torch.bool)
+    zeros = torch.zeros(()).expand(mask.shape)
+    rewards = signals.kl_shaped_rewards(torch.ones(1), zeros, zeros, mask, kl_coef=0)
+    assert rewards[0, -2:].tolist() == [0, 1]
+
+
 def test_the_shaped_reward_takes_another_estimator():
     one = torch.ones(1, 1)
     reward = signals.kl_shaped_rewards(one[0], -one, -4 * one, one, kl_coef=2, kl_estimator="k2")
@@ -72,5 +81,7 @@ def test_bad_arguments():
         signals.gae(ones, ones[..., None], ones)
     with pytest.raises(ValueError, match=r"scores has shape \[2, 1\]"):
         signals.kl_shaped_rewards(ones[:, :1], ones, ones, ones, kl_coef=0.1)
+    with pytest.raises(ValueError, match=r"final_values has shape \[2, 3\]"):
+        signals.gae(ones, ones, ones, final_values=ones)
     with pytest.raises(ValueError, match="cu_seqlens must rise"):
         signals.gae(ones, ones, ones, cu_seqlens=tensor([0, 5]))

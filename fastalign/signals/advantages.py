@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from fastalign.arguments import check_choice, check_number
-from fastalign.signals.inputs import counted, groups, real
+from fastalign.arguments import INTEGER_DTYPES, check_choice, check_number, check_tensor
+from fastalign.signals.inputs import check_alike, counted, groups, real
 from fastalign.signals.sample import Sample
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+#: The "sum" or the "max" of each value's group, in a shape that broadcasts against the values.
+_OverGroup = Callable[[Tensor, str], Tensor]
 
 
 def group_advantages(
@@ -23,6 +26,7 @@ def group_advantages(
     scale: str = "group",
     mask: Tensor | None = None,
     process_group: ProcessGroup | None = None,
+    group_ids: Tensor | None = None,
 ) -> Tensor:
     """GRPO's `(r − mean) / (deviation + 1e-4)`. A group of equal rewards gets exactly 0.
 
@@ -31,34 +35,37 @@ def group_advantages(
         scale: Whose standard deviation divides: the "group"'s, the "batch"'s, or "none".
         mask: The shape of `rewards`; 0 leaves a completion out, and gives it an advantage of 0.
         process_group: Takes the batch's deviation over its ranks. Each rank holds whole groups.
+        group_ids: `[N]` integers in any order, for flat rewards: equal ids make a group.
     """
     check_choice("scale", scale, ("group", "batch", "none"))
     if process_group is not None and scale != "batch":
         raise ValueError(f"scale={scale!r} would ignore process_group; only 'batch' spans ranks.")
-    rewards = groups(rewards)
+    rewards, over_group = _read_groups(rewards, group_ids)
     scored = counted(mask, "rewards", rewards)
-    centred, sizes = _centre(rewards, scored)
+    centred, sizes = _centre(rewards, scored, over_group)
     if scale == "none":
         return centred
     if scale == "group":
-        variance = centred.square().sum(-1, keepdim=True) / (sizes - 1).clamp(min=1)
+        variance = over_group(centred.square(), "sum") / (sizes - 1).clamp(min=1)
     else:
         variance = Sample(rewards, scored, process_group).mean_and_variance()[1]
     return torch.where(scored, centred / (variance.sqrt() + 1e-4), 0)
 
 
-def leave_one_out_advantages(rewards: Tensor, *, mask: Tensor | None = None) -> Tensor:
+def leave_one_out_advantages(
+    rewards: Tensor, *, mask: Tensor | None = None, group_ids: Tensor | None = None
+) -> Tensor:
     """RLOO (arXiv 2402.14740): each reward less the mean of the others in its group.
 
     The arguments are `group_advantages`'s. A completion whose others are all masked gets 0.
     """
-    rewards = groups(rewards)
-    if rewards.shape[-1] < 2:
+    rewards, over_group = _read_groups(rewards, group_ids)
+    if group_ids is None and rewards.shape[-1] < 2:
         raise ValueError(
             f"rewards has shape {list(rewards.shape)}; leaving one out needs [..., group] with at "
             "least two completions in a group."
         )
-    centred, sizes = _centre(rewards, counted(mask, "rewards", rewards))
+    centred, sizes = _centre(rewards, counted(mask, "rewards", rewards), over_group)
     return centred * sizes / (sizes - 1).clamp(min=1)
 
 
@@ -121,10 +128,33 @@ class MovingBaseline:
         self._average = torch.tensor(value, dtype=torch.float64)
 
 
-def _centre(rewards: Tensor, scored: Tensor) -> tuple[Tensor, Tensor]:
+def _read_groups(rewards: Tensor, ids: Tensor | None) -> tuple[Tensor, _OverGroup]:
+    if ids is None:
+        return groups(rewards), lambda x, op: (x.sum if op == "sum" else x.amax)(-1, keepdim=True)
+    rewards = real("rewards", rewards)
+    check_tensor("group_ids", ids, INTEGER_DTYPES)
+    check_alike("group_ids", ids, "rewards", rewards)
+    if ids.ndim != 1:
+        raise ValueError(f"group_ids has shape {list(ids.shape)}; flatten it and the rewards.")
+    # Counting the groups would take a sync, so there is a segment for each reward in sorted order.
+    # That of a group's last member holds the whole group, and the others are empty.
+    ids, order = ids.sort(stable=True)
+    offsets = torch.cat([torch.searchsorted(ids, ids), order.new_full((1,), len(ids))])
+    last = torch.empty_like(order).index_put_((order,), torch.searchsorted(ids, ids, right=True))
+    last -= 1
+
+    def over_group(x: Tensor, op: str) -> Tensor:
+        # It adds one value at a time, which float32 is too short for.
+        reduced = torch.segment_reduce(x[order].double(), op, offsets=offsets, unsafe=True)
+        return reduced.to(x.dtype)[last]
+
+    return rewards, over_group
+
+
+def _centre(rewards: Tensor, scored: Tensor, over_group: _OverGroup) -> tuple[Tensor, Tensor]:
     """`r − mean` within each group, and the groups' sizes."""
-    sizes = scored.sum(-1, keepdim=True).to(rewards.dtype)
+    sizes = over_group(scored.to(rewards.dtype), "sum")
     # The mean of equal rewards may round to another number. Measured from one of them it is 0.
-    pivot = torch.where(scored, rewards, -math.inf).amax(-1, keepdim=True)
+    pivot = over_group(torch.where(scored, rewards, -math.inf), "max")
     offsets = torch.where(scored, rewards - pivot, 0)
-    return torch.where(scored, offsets - offsets.sum(-1, keepdim=True) / sizes, 0), sizes
+    return torch.where(scored, offsets - over_group(offsets, "sum") / sizes, 0), sizes

@@ -53,6 +53,13 @@ def pooled_signals():
     assert not signals.high_entropy_mask(values, mask & False, process_group=group).any()
 
 
+def gamma_of_many_weights_and_few():
+    torch.manual_seed(0)
+    values = 3 * torch.randn(20_010, dtype=torch.float64)
+    part = values.split([20_000, 0, 1, 9])[dist.get_rank()]
+    assert fa.adaptive_gamma(part, process_group=dist.group.WORLD) == fa.adaptive_gamma(values)
+
+
 def test_is_reshape_loss(ranks):
     ranks.run(reshaped_loss, torch.float32)
     ranks.run(reshaped_loss, torch.float64)
@@ -60,3 +67,4 @@ def test_is_reshape_loss(ranks):
 
 def test_signals(ranks):
     ranks.run(pooled_signals)
+    ranks.run(gamma_of_many_weights_and_few)

@@ -64,3 +64,11 @@ def test_bad_arguments():
         adaptive_gamma(torch.ones(2), min_ess=30)
     with pytest.raises(ValueError, match="max_weight_ratio must be finite and ≥ 1"):
         adaptive_gamma(torch.ones(2), max_weight_ratio=0)
+
+
+@pytest.mark.parametrize("spread", [0.1, 1.05, 1.3, 3, 80])
+@pytest.mark.parametrize("ratio", [2, math.inf])
+def test_many_weights_give_the_gamma_of_few(spread, ratio):
+    few = spread * torch.randn(500, dtype=torch.float64)
+    found, expected = (adaptive_gamma(x, max_weight_ratio=ratio) for x in (few.repeat(40), few))
+    assert found == expected

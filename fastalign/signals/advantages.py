@@ -41,7 +41,7 @@ def group_advantages(
     if process_group is not None and scale != "batch":
         raise ValueError(f"scale={scale!r} would ignore process_group; only 'batch' spans ranks.")
     rewards, over_group = _read_groups(rewards, group_ids)
-    scored = counted(mask, "rewards", rewards)
+    rewards, scored = counted(mask, "rewards", rewards)
     centred, sizes = _centre(rewards, scored, over_group)
     if scale == "none":
         return centred
@@ -65,7 +65,7 @@ def leave_one_out_advantages(
             f"rewards has shape {list(rewards.shape)}; leaving one out needs [..., group] with at "
             "least two completions in a group."
         )
-    centred, sizes = _centre(rewards, counted(mask, "rewards", rewards), over_group)
+    centred, sizes = _centre(*counted(mask, "rewards", rewards), over_group)
     return centred * sizes / (sizes - 1).clamp(min=1)
 
 
@@ -77,7 +77,7 @@ def whiten(
     `process_group` pools the values of its ranks, which must all make the call.
     """
     values = real("values", values)
-    live = counted(mask, "values", values)
+    values, live = counted(mask, "values", values)
     mean, variance = Sample(values, live, process_group).mean_and_variance()
     return torch.where(live, (values - mean) * (variance + 1e-8).rsqrt(), 0)
 
@@ -102,7 +102,7 @@ class MovingBaseline:
         A batch that is empty, or whose mean is not finite, leaves the average as it was.
         """
         rewards = real("rewards", rewards)
-        sample = Sample(rewards, counted(None, "rewards", rewards), self._group)
+        sample = Sample(*counted(None, "rewards", rewards), self._group)
         mean, before = sample.mean(), self._average.to(rewards)
         baseline = torch.where(before.isnan(), mean, before)
         usable = (sample.count > 0) & mean.isfinite()

@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastalign.arguments import check_tensor
-from fastalign.signals.inputs import as_mask
+from fastalign.arguments import check_tensor, read_mask
 
 
 def load_balance_loss(
@@ -32,9 +31,10 @@ def load_balance_loss(
             f"router_logits must be a tensor, or one for each layer; got {router_logits!r}. A "
             "Transformers model returns them with output_router_logits=True."
         )
-    live = None if mask is None else as_mask(mask)
+    live, valid = (None, None) if mask is None else read_mask("mask", mask)
     losses = [_layer_loss(logits, live) for logits in layers]
-    return torch.stack([loss.to(losses[0].device) for loss in losses]).mean()
+    mean = torch.stack([loss.to(losses[0].device) for loss in losses]).mean()
+    return mean if valid is None else mean * torch.where(valid.to(mean.device), 1, torch.nan)
 
 
 def _layer_loss(logits: Tensor, mask: Tensor | None) -> Tensor:

@@ -149,5 +149,4 @@ def _sums(logs: Tensor) -> Tensor:
 def _read(
     log_weights: Tensor, mask: Tensor | None, group: ProcessGroup | None
 ) -> ImportanceWeights:
-    log_weights = real("log_weights", log_weights)
-    return ImportanceWeights(log_weights, counted(mask, "log_weights", log_weights), group)
+    return ImportanceWeights(*counted(mask, "log_weights", real("log_weights", log_weights)), group)

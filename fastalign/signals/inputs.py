@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fastalign.arguments import check_tensor, readable
+from fastalign.arguments import check_tensor, read_mask
 from fastalign.sequences import Sequences
 
 
@@ -39,28 +39,19 @@ def check_alike(name: str, values: Tensor, other_name: str, other: Tensor) -> No
         raise ValueError(f"{name} is on {values.device} but {other_name} is on {other.device}.")
 
 
-def as_mask(mask: Tensor) -> Tensor:
-    """Checks a mask, and returns it as bool."""
-    check_tensor("mask", mask, None)
-    if mask.dtype != torch.bool and readable(mask) and (mask < 0).any():
-        raise ValueError(
-            f"mask holds {mask.min().item()}; expected 0 and 1. For labels, pass labels != -100."
-        )
-    return mask.bool()
-
-
-def counted(mask: Tensor | None, name: str, values: Tensor) -> Tensor:
-    """Which of `values` count: those of an optional mask of their shape."""
+def counted(mask: Tensor | None, name: str, values: Tensor) -> tuple[Tensor, Tensor]:
+    """`values`, and which of them count. Under a mask that is none, all count and are NaN."""
     if mask is None:
-        return torch.ones_like(values, dtype=torch.bool)
-    mask = as_mask(mask)
+        return values, torch.ones_like(values, dtype=torch.bool)
+    mask, valid = read_mask("mask", mask)
     check_alike("mask", mask, name, values)
-    return mask
+    return (values, mask) if valid is None else (values.where(valid, torch.nan), mask | ~valid)
 
 
 def locate(mask: Tensor, cu_seqlens: Tensor | None) -> Sequences:
     """The sequences of a `[B, T]` mask, padded or packed."""
-    return Sequences.locate(as_mask(mask), cu_seqlens)
+    live, valid = read_mask("mask", mask)
+    return Sequences.locate(live, cu_seqlens, valid=valid)
 
 
 def per_token(sequences: Sequences, name: str, values: Tensor) -> Tensor:

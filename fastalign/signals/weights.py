@@ -71,7 +71,7 @@ def high_entropy_mask(
     """
     top = check_number("top", top, above=0, at_most=1)
     entropy = real("entropy", entropy)
-    live = counted(mask, "entropy", entropy)
+    entropy, live = counted(mask, "entropy", entropy)
     lower, upper, share = Sample(entropy, live, process_group).around_quantile(1 - top)
     keep = (entropy >= lower.lerp(upper, share)).to(entropy.dtype)
     return torch.where(live, torch.where(entropy.isnan(), entropy, keep), 0)

@@ -30,3 +30,20 @@ def test_memory_is_a_few_times_the_inputs(name):
     with PeakMemory("cpu") as peak:
         MASKED[name](values, mask)
     assert not peak.bytes > (10 if name == "gae" else 5.5) * values.nbytes
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_a_mask_that_is_none(name, monkeypatch):
+    signal, values = MASKED[name], torch.randn(2, 4)
+    mask = torch.tensor([[1.0, 1, 0, 1], [0, 1, 1, 1]])
+    expected = signal(values, mask.bool())
+    with pytest.warns(UserWarning, match="fractions"):
+        signal(values, mask / 2)
+    bad_masks = [mask.where(mask == 1, bad) for bad in (-100, math.nan)]
+    for bad in bad_masks:
+        with pytest.raises(ValueError, match="negative number or NaN"):
+            signal(values, bad)
+
+    monkeypatch.setattr("fastalign.arguments.readable", lambda _: False)
+    assert torch.equal(signal(values, mask), expected)
+    assert all(signal(values, bad).isnan().all() for bad in bad_masks)

@@ -59,11 +59,14 @@ class Sample:
         """
         last = (self.count - 1).clamp(min=0)
         position = q * last.to(self.values.dtype)
+        if self._group is not None or len(self.values) > 2**24:
+            # float32 rounds as `torch.quantile` does, but cannot name every rank beyond 2²⁴.
+            position = torch.where(last < 2**24, position, q * last.double())
         ranks = torch.stack([position.floor(), position.ceil()]).long().minimum(last)
         ordered = torch.where(self.counted & ~self.values.isnan(), self.values, torch.inf).sort()[0]
         found = ordered[ranks] if self._group is None else self._select(ordered, ranks)
         lower, upper = torch.where(self.count > 0, found, 0).unbind()
-        return lower, upper, position - position.floor()
+        return lower, upper, position.frac().to(lower.dtype)
 
     def _over_ranks(self, local: Tensor) -> Tensor:
         if self._group is not None:

@@ -6,6 +6,7 @@ from torch import tensor
 from torch.testing import assert_close
 
 from fastalign import signals
+from fastalign.signals.sample import Sample
 
 MASK = tensor([[1, 1, 0], [1, 1, 1]])
 
@@ -63,3 +64,11 @@ def test_bad_arguments():
         signals.sampler_correction(ones, ones, MASK, min_weight=4)
     with pytest.raises(ValueError, match="top must be finite and > 0 and ≤ 1"):
         signals.high_entropy_mask(ones, MASK, top=20)
+
+
+def test_a_quantile_is_placed_beyond_float32s_integers():
+    sample = Sample(torch.arange(8.0), torch.ones(8, dtype=torch.bool), None)
+    # The counts of a large process group, without its values.
+    sample._group, sample.count = object(), tensor(2**26 + 4)
+    sample._select = lambda _, ranks: (ranks - 2**25).float()
+    assert [x.item() for x in sample.around_quantile(0.5)] == [1, 2, 0.5]

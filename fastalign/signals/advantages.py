@@ -9,8 +9,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from fastalign.arguments import INTEGER_DTYPES, check_choice, check_number, check_tensor
-from fastalign.signals.inputs import check_alike, counted, groups, real
+from fastalign.arguments import (
+    INTEGER_DTYPES,
+    check_choice,
+    check_number,
+    check_tensor,
+    readable,
+    warn,
+)
+from fastalign.signals.inputs import REGROUP, check_alike, counted, groups, real
 from fastalign.signals.sample import Sample
 
 if TYPE_CHECKING:
@@ -78,7 +85,10 @@ def whiten(
     """
     values = real("values", values)
     values, live = counted(mask, "values", values)
-    mean, variance = Sample(values, live, process_group).mean_and_variance()
+    sample = Sample(values, live, process_group)
+    if sample.count == 1 if readable(values) else process_group is None and values.numel() == 1:
+        warn("whiten has one value that counts, so the result is 0. Pass it the whole batch.")
+    mean, variance = sample.mean_and_variance()
     return torch.where(live, (values - mean) * (variance + 1e-8).rsqrt(), 0)
 
 
@@ -154,6 +164,11 @@ def _read_groups(rewards: Tensor, ids: Tensor | None) -> tuple[Tensor, _OverGrou
 def _centre(rewards: Tensor, scored: Tensor, over_group: _OverGroup) -> tuple[Tensor, Tensor]:
     """`r − mean` within each group, and the groups' sizes."""
     sizes = over_group(scored.to(rewards.dtype), "sum")
+    if rewards.numel() and (sizes.max() == 1 if readable(sizes) else rewards.shape[-1] == 1):
+        warn(
+            f"No group holds two rewards that count, so every advantage is 0. "
+            f"{REGROUP} Or pass flat rewards with group_ids, equal for one prompt's completions."
+        )
     # The mean of equal rewards may round to another number. Measured from one of them it is 0.
     pivot = over_group(torch.where(scored, rewards, -math.inf), "max")
     offsets = torch.where(scored, rewards - pivot, 0)

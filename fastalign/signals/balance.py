@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastalign.arguments import check_tensor, read_mask
+from fastalign.arguments import check_tensor, read_mask, warn
 
 
 def load_balance_loss(
@@ -49,6 +49,8 @@ def _layer_loss(logits: Tensor, mask: Tensor | None) -> Tensor:
             "expected a row of logits for each element of the mask."
         )
     live, experts = mask.reshape(-1, 1).to(logits.device), logits.shape[-1]
+    if experts == 1:
+        warn("router_logits has one expert, so the loss is 0. The experts are the last dimension.")
     dtype = torch.promote_types(logits.dtype, torch.float32)
     probabilities = torch.where(live, logits.flatten(0, -2), 0).softmax(-1, dtype=dtype)
     load = torch.where(live, probabilities, 0).sum(0) / live.sum().clamp(min=1)

@@ -8,6 +8,11 @@ from torch import Tensor
 from fastalign.arguments import check_tensor, read_mask
 from fastalign.sequences import Sequences
 
+REGROUP = (
+    "A group is the last dimension, so [N, 1] is N groups of one. Sample several completions for "
+    "each prompt, and view their rewards as [prompts, group]."
+)
+
 
 def real(name: str, values: Tensor) -> Tensor:
     """Checks a real tensor, and returns it detached, as float32 (float64 stays)."""

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from fastalign.arguments import check_choice, check_number, readable
-from fastalign.signals.inputs import check_alike, groups, real
+from fastalign.arguments import check_choice, check_number, readable, warn
+from fastalign.signals.inputs import REGROUP, check_alike, groups, real
 
 KINDS = ("linear", "exp", "clipped_exp", "power", "threshold")
 
@@ -50,6 +50,8 @@ def transform_rewards(
     beta, alpha = check_number("beta", beta, above=0), check_number("alpha", alpha, above=0)
     epsilon = check_number("epsilon", epsilon, above=0)
     rewards = groups(rewards)
+    if rewards.shape[-1] == 1 and rewards.numel() and (normalize or kind not in ("linear", "exp")):
+        warn(f"Each group holds one reward, so the weights are all equal. {REGROUP}")
     best = rewards.amax(-1, keepdim=True)
 
     if kind == "linear":

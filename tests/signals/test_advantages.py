@@ -42,7 +42,8 @@ class TestEveryBaseline:
         assert signal(rewards)[0].isnan().all()
 
     def test_a_lone_reward_gives_zero(self, signal):
-        assert signal(tensor([3.0, 9.0]), mask=tensor([1, 0])).tolist() == [0, 0]
+        with pytest.warns(UserWarning, match="is 0"):
+            assert signal(tensor([3.0, 9.0]), mask=tensor([1, 0])).tolist() == [0, 0]
 
 
 def advantages_by_loop(rewards, ids, mask, scale):
@@ -88,6 +89,24 @@ class TestGroupsById:
         torch.compiler.reset()
         compiled = torch.compile(signal, fullgraph=True, backend="aot_eager")
         assert torch.equal(compiled(rewards, group_ids=ids), signal(rewards, group_ids=ids))
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_groups_of_one_warn_by_their_shape_alone(device):
+    with pytest.warns(UserWarning, match=r"every advantage is 0.*\[prompts, group\].*group_ids"):
+        signals.group_advantages(torch.ones(4, 1, device=device))
+    with pytest.warns(UserWarning, match="whole batch"):
+        signals.whiten(torch.ones(1, device=device))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("signal", [signals.group_advantages, signals.leave_one_out_advantages])
+def test_one_group_of_two_is_a_signal(signal):
+    signal(REWARDS[0], group_ids=tensor([0, 1, 0]))
+    signal(REWARDS, mask=tensor([[1, 0, 0], [1, 1, 0]]))
+    signal(REWARDS, mask=REWARDS * 0)
+    with pytest.warns(UserWarning, match="No group holds two"):
+        signal(REWARDS[0], group_ids=tensor([0, 1, 2]))
 
 
 def test_a_nan_stays_in_its_group():

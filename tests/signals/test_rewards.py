@@ -62,6 +62,13 @@ def test_bad_transforms(rewards, kind, options, message):
         transform_rewards(tensor(rewards), kind, **options)
 
 
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("normalize", [False, True])
+def test_groups_of_one_warn_where_the_weights_are_constant(kind, normalize, recwarn):
+    first, second = transform_rewards(tensor([[1.0], [2.0]]), kind, normalize=normalize)
+    assert any("[prompts, group]" in str(w.message) for w in recwarn) == (first == second)
+
+
 def test_rewards_are_weighted_by_task():
     names = ("accuracy", "reasoning", "code", "balance")
 

@@ -115,8 +115,9 @@ class MovingBaseline:
         sample = Sample(*counted(None, "rewards", rewards), self._group)
         mean, before = sample.mean(), self._average.to(rewards)
         baseline = torch.where(before.isnan(), mean, before)
+        rate = torch.ones_like(mean) * (1 - self.decay)  # lerp would compile for each float
         usable = (sample.count > 0) & mean.isfinite()
-        self._average = torch.where(usable, baseline.lerp(mean, 1 - self.decay), before)
+        self._average = torch.where(usable, baseline.lerp(mean, rate), before)
         return rewards - baseline
 
     @property

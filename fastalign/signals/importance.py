@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import torch
 from torch import Tensor
 
-from fastalign.arguments import check_number
+from fastalign.arguments import check_number, log, scalar
 from fastalign.objectives.policy import MAX_EXPONENT, MAX_LOG_WEIGHT
 from fastalign.signals.inputs import counted, real
 from fastalign.signals.sample import Sample
@@ -91,7 +91,7 @@ class ImportanceWeights(Sample):
 
     def has_heavy_tail(self, max_weight_ratio: float) -> Tensor:
         """Whether `max(w) / median(w) > max_weight_ratio`, with the lower of two middle values."""
-        light = self._over_ranks((self.centred < -math.log(max_weight_ratio)).count_nonzero())
+        light = self._over_ranks((self.centred < -log(max_weight_ratio)).count_nonzero())
         return 2 * light >= self.count.clamp(min=1)
 
     def largest_gamma(self, min_ess: float, heavy_tail: Tensor) -> Tensor:
@@ -110,7 +110,7 @@ class ImportanceWeights(Sample):
             tried = gamma + step * sections
             sums = [_sums(part * logs) for part in (tried.split(1) if many else [tried])]
             share = self._mean_and_share_of(torch.cat(sums, 1))[1]
-            gamma = gamma + limit * step * (share >= min_ess).sum()
+            gamma = gamma + limit * step * (share >= scalar(min_ess)).sum()
         gamma = torch.where(self.count > 0, gamma.minimum(limit), limit)
         return torch.where(share[0].isnan(), math.nan, gamma)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fastalign.arguments import check_choice, check_number, readable
+from fastalign.arguments import check_choice, check_number, readable, scalar
 from fastalign.objectives.policy import KL_ESTIMATORS, kl
 from fastalign.sequences import Sequences
 from fastalign.signals.inputs import locate, per_sequence, per_token, result
@@ -67,7 +67,7 @@ def gae(
     Returns:
         The advantages and the returns `A + V`, each `[B, T]`, with 0 where the mask is.
     """
-    gamma = check_number("gamma", gamma, at_least=0, at_most=1)
+    gamma = scalar(check_number("gamma", gamma, at_least=0, at_most=1))
     decay = gamma * check_number("lam", lam, at_least=0, at_most=1)
     sequences = locate(mask, cu_seqlens)
     summed = per_token(sequences, "rewards", rewards)

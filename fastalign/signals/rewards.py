@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from fastalign.arguments import check_choice, check_number, readable, warn
+from fastalign.arguments import check_choice, check_number, readable, scalar, warn
 from fastalign.signals.inputs import REGROUP, check_alike, groups, real
 
 KINDS = ("linear", "exp", "clipped_exp", "power", "threshold")
@@ -39,13 +39,13 @@ def transform_rewards(
         normalize: Makes each group's weights sum to 1. Equal rewards get equal weights.
     """
     check_choice("kind", kind, KINDS)
-    for name, is_given, users in (
-        ("beta", beta != 1, ("exp", "clipped_exp")),
-        ("epsilon", epsilon != 0.2, ("clipped_exp",)),
-        ("alpha", alpha != 1, ("power",)),
-        ("threshold", threshold is not None, ("threshold",)),
+    for name, value, default, users in (
+        ("beta", beta, 1, ("exp", "clipped_exp")),
+        ("epsilon", epsilon, 0.2, ("clipped_exp",)),
+        ("alpha", alpha, 1, ("power",)),
+        ("threshold", threshold, None, ("threshold",)),
     ):
-        if is_given and kind not in users:
+        if kind not in users and value != default:
             raise ValueError(f"kind={kind!r} would ignore {name}; leave it out.")
     beta, alpha = check_number("beta", beta, above=0), check_number("alpha", alpha, above=0)
     epsilon = check_number("epsilon", epsilon, above=0)
@@ -64,17 +64,18 @@ def transform_rewards(
     elif kind == "exp":
         weights = ((rewards - best if normalize else rewards) / beta).exp()
     elif kind == "clipped_exp":
-        logs = ((rewards - rewards.mean(-1, keepdim=True)) / beta).clamp(-epsilon, epsilon)
+        bound = rewards.new_ones(()) * epsilon  # clamp would compile for each float
+        logs = ((rewards - rewards.mean(-1, keepdim=True)) / beta).clamp(-bound, bound)
         weights = (logs - logs.amax(-1, keepdim=True) if normalize else logs).exp()
     elif kind == "power":
         worst = rewards.amin(-1, keepdim=True)
         span = torch.where(best > worst, best - worst, 1) if normalize else 1
-        weights = ((rewards - worst) / span).pow(alpha)
+        weights = ((rewards - worst) / span).pow(scalar(alpha))
     else:
         if threshold is None:
             above = rewards > rewards.sort(-1)[0][..., (rewards.shape[-1] - 1) // 2, None]
         else:
-            above = rewards > check_number("threshold", threshold)
+            above = rewards > scalar(check_number("threshold", threshold))
         weights = torch.where(best.isnan(), best, (above | (rewards == best)).to(rewards.dtype))
 
     if normalize:
@@ -115,7 +116,7 @@ def combine_rewards(
     if (tasks is None) != (task_weights is None):
         raise ValueError("tasks and task_weights go together; pass both or neither.")
     if tasks is None or task_weights is None:
-        table = stacked.new_tensor(default)
+        table = _table([default], stacked)[0]
     else:
         if isinstance(tasks, (str, Tensor)):
             raise TypeError(f"tasks must be a list of names, got a {type(tasks).__name__}.")
@@ -128,9 +129,11 @@ def combine_rewards(
             task: _weight_row(f"task_weights[{task!r}]", row, names)
             for task, row in task_weights.items()
         }
-        table = stacked.new_tensor([rows.get(task, default) for task in tasks])
+        row_of = {task: row for row, task in enumerate(rows, 1)}
+        chosen = stacked.new_tensor([row_of.get(task, 0) for task in tasks], dtype=torch.int64)
+        table = _table([default, *rows.values()], stacked)[chosen]
         table = table.view(len(tasks), *[1] * (stacked.ndim - 2), len(names))
-    return torch.where(table == 0, 0, table * stacked).sum(-1)
+    return stacked.mul_(table).masked_fill_(table == 0, 0).sum(-1)
 
 
 def length_penalty(lengths: Tensor, max_length: int, *, ramp: int | None = None) -> Tensor:
@@ -142,7 +145,13 @@ def length_penalty(lengths: Tensor, max_length: int, *, ramp: int | None = None)
     limit = check_number("max_length", max_length, above=0)
     width = limit if ramp is None else check_number("ramp", ramp, at_least=0, at_most=limit)
     room = limit - width - real("lengths", lengths)
-    return (room / width if width else room.sign()).clamp(-1, 0)
+    return (room / width if width > 0 else room.sign()).clamp(-1, 0)
+
+
+def _table(rows: list[list[float]], like: Tensor) -> Tensor:
+    if torch.compiler.is_compiling():
+        return torch.stack([torch.stack([scalar(x) for x in row]) for row in rows]).to(like)
+    return like.new_tensor(rows)
 
 
 def _weight_row(label: str, weights: Mapping[str, float], names: list[str]) -> list[float]:

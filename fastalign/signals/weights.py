@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from fastalign.arguments import check_choice, check_number
+from fastalign.arguments import check_choice, check_number, scalar
 from fastalign.objectives.policy import ratio
 from fastalign.sequences import Sequences
 from fastalign.signals.inputs import counted, locate, per_sequence, per_token, real, result
@@ -53,8 +53,11 @@ def sampler_correction(
         log_weights = sequences.spread(sequences.sum(log_weights))
     weights = ratio(log_weights)
     if mode == "truncate":
-        return result(sequences, weights.clamp(low, high))
-    return result(sequences, torch.where((weights < low) | (weights > high), 0, weights))
+        one = weights.new_ones(())  # clamp would compile for each float
+        return result(sequences, weights.clamp(one * low, one * high))
+    return result(
+        sequences, torch.where((weights < scalar(low)) | (weights > scalar(high)), 0, weights)
+    )
 
 
 def high_entropy_mask(
@@ -100,7 +103,7 @@ def off_policy_mask(
     drift = -sequences.mean(_log_ratio(sequences, "logprobs", logprobs, sampler_logprobs))
     read = per_token if real("advantages", advantages).shape == mask.shape else per_sequence
     advantages = read(sequences, "advantages", advantages)
-    dropped = (advantages < 0) & (sequences.spread(drift) > threshold)
+    dropped = (advantages < 0) & (sequences.spread(drift) > scalar(threshold))
     return result(sequences, (~dropped).to(drift.dtype))
 
 

@@ -1,7 +1,10 @@
 """What must hold for every signal: memory, masks that are none, and scheduled numbers."""
 
+import math
+
 import pytest
 import torch
+from torch.testing import assert_close
 
 from benchmarks.meters import PeakMemory
 from fastalign import signals

@@ -155,9 +155,9 @@ def _read_groups(rewards: Tensor, ids: Tensor | None) -> tuple[Tensor, _OverGrou
     last -= 1
 
     def over_group(x: Tensor, op: str) -> Tensor:
-        # It adds one value at a time, which float32 is too short for.
-        reduced = torch.segment_reduce(x[order].double(), op, offsets=offsets, unsafe=True)
-        return reduced.to(x.dtype)[last]
+        # It adds one value at a time, which in float32 loses digits over a large group.
+        wide = x[order] if x.is_mps else x[order].double()
+        return torch.segment_reduce(wide, op, offsets=offsets, unsafe=True).to(x.dtype)[last]
 
     return rewards, over_group
 
@@ -167,7 +167,7 @@ def _centre(rewards: Tensor, scored: Tensor, over_group: _OverGroup) -> tuple[Te
     sizes = over_group(scored.to(rewards.dtype), "sum")
     if rewards.numel() and (sizes.max() == 1 if readable(sizes) else rewards.shape[-1] == 1):
         warn(
-            f"No group holds two rewards that count, so every advantage is 0. "
+            "No group holds two rewards that count, so every advantage is 0. "
             f"{REGROUP} Or pass flat rewards with group_ids, equal for one prompt's completions."
         )
     # The mean of equal rewards may round to another number. Measured from one of them it is 0.

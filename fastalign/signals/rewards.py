@@ -144,8 +144,8 @@ def length_penalty(lengths: Tensor, max_length: int, *, ramp: int | None = None)
     """
     limit = check_number("max_length", max_length, above=0)
     width = limit if ramp is None else check_number("ramp", ramp, at_least=0, at_most=limit)
-    room = limit - width - real("lengths", lengths)
-    return (room / width if width > 0 else room.sign()).clamp(-1, 0)
+    room = scalar(limit) - scalar(width) - real("lengths", lengths)
+    return (room / scalar(width) if width > 0 else room.sign()).clamp(-1, 0)
 
 
 def _table(rows: list[list[float]], like: Tensor) -> Tensor:

@@ -3,18 +3,28 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from fastalign.arguments import check_choice, check_number
-from fastalign.signals.inputs import counted, groups, real
+from fastalign.arguments import (
+    INTEGER_DTYPES,
+    check_choice,
+    check_number,
+    check_tensor,
+    readable,
+    warn,
+)
+from fastalign.signals.inputs import REGROUP, check_alike, counted, groups, real
 from fastalign.signals.sample import Sample
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
+
+#: The "sum" or the "max" of each value's group, in a shape that broadcasts against the values.
+_OverGroup = Callable[[Tensor, str], Tensor]
 
 
 def group_advantages(
@@ -23,6 +33,7 @@ def group_advantages(
     scale: str = "group",
     mask: Tensor | None = None,
     process_group: ProcessGroup | None = None,
+    group_ids: Tensor | None = None,
 ) -> Tensor:
     """GRPO's `(r − mean) / (deviation + 1e-4)`. A group of equal rewards gets exactly 0.
 
@@ -31,34 +42,37 @@ def group_advantages(
         scale: Whose standard deviation divides: the "group"'s, the "batch"'s, or "none".
         mask: The shape of `rewards`; 0 leaves a completion out, and gives it an advantage of 0.
         process_group: Takes the batch's deviation over its ranks. Each rank holds whole groups.
+        group_ids: `[N]` integers in any order, for flat rewards: equal ids make a group.
     """
     check_choice("scale", scale, ("group", "batch", "none"))
     if process_group is not None and scale != "batch":
         raise ValueError(f"scale={scale!r} would ignore process_group; only 'batch' spans ranks.")
-    rewards = groups(rewards)
-    scored = counted(mask, "rewards", rewards)
-    centred, sizes = _centre(rewards, scored)
+    rewards, over_group = _read_groups(rewards, group_ids)
+    rewards, scored = counted(mask, "rewards", rewards)
+    centred, sizes = _centre(rewards, scored, over_group)
     if scale == "none":
         return centred
     if scale == "group":
-        variance = centred.square().sum(-1, keepdim=True) / (sizes - 1).clamp(min=1)
+        variance = over_group(centred.square(), "sum") / (sizes - 1).clamp(min=1)
     else:
         variance = Sample(rewards, scored, process_group).mean_and_variance()[1]
     return torch.where(scored, centred / (variance.sqrt() + 1e-4), 0)
 
 
-def leave_one_out_advantages(rewards: Tensor, *, mask: Tensor | None = None) -> Tensor:
+def leave_one_out_advantages(
+    rewards: Tensor, *, mask: Tensor | None = None, group_ids: Tensor | None = None
+) -> Tensor:
     """RLOO (arXiv 2402.14740): each reward less the mean of the others in its group.
 
     The arguments are `group_advantages`'s. A completion whose others are all masked gets 0.
     """
-    rewards = groups(rewards)
-    if rewards.shape[-1] < 2:
+    rewards, over_group = _read_groups(rewards, group_ids)
+    if group_ids is None and rewards.shape[-1] < 2:
         raise ValueError(
             f"rewards has shape {list(rewards.shape)}; leaving one out needs [..., group] with at "
             "least two completions in a group."
         )
-    centred, sizes = _centre(rewards, counted(mask, "rewards", rewards))
+    centred, sizes = _centre(*counted(mask, "rewards", rewards), over_group)
     return centred * sizes / (sizes - 1).clamp(min=1)
 
 
@@ -70,8 +84,11 @@ def whiten(
     `process_group` pools the values of its ranks, which must all make the call.
     """
     values = real("values", values)
-    live = counted(mask, "values", values)
-    mean, variance = Sample(values, live, process_group).mean_and_variance()
+    values, live = counted(mask, "values", values)
+    sample = Sample(values, live, process_group)
+    if sample.count == 1 if readable(values) else process_group is None and values.numel() == 1:
+        warn("whiten has one value that counts, so the result is 0. Pass it the whole batch.")
+    mean, variance = sample.mean_and_variance()
     return torch.where(live, (values - mean) * (variance + 1e-8).rsqrt(), 0)
 
 
@@ -95,11 +112,12 @@ class MovingBaseline:
         A batch that is empty, or whose mean is not finite, leaves the average as it was.
         """
         rewards = real("rewards", rewards)
-        sample = Sample(rewards, counted(None, "rewards", rewards), self._group)
+        sample = Sample(*counted(None, "rewards", rewards), self._group)
         mean, before = sample.mean(), self._average.to(rewards)
         baseline = torch.where(before.isnan(), mean, before)
+        rate = torch.ones_like(mean) * (1 - self.decay)  # lerp would compile for each float
         usable = (sample.count > 0) & mean.isfinite()
-        self._average = torch.where(usable, baseline.lerp(mean, 1 - self.decay), before)
+        self._average = torch.where(usable, baseline.lerp(mean, rate), before)
         return rewards - baseline
 
     @property
@@ -121,10 +139,38 @@ class MovingBaseline:
         self._average = torch.tensor(value, dtype=torch.float64)
 
 
-def _centre(rewards: Tensor, scored: Tensor) -> tuple[Tensor, Tensor]:
+def _read_groups(rewards: Tensor, ids: Tensor | None) -> tuple[Tensor, _OverGroup]:
+    if ids is None:
+        return groups(rewards), lambda x, op: (x.sum if op == "sum" else x.amax)(-1, keepdim=True)
+    rewards = real("rewards", rewards)
+    check_tensor("group_ids", ids, INTEGER_DTYPES)
+    check_alike("group_ids", ids, "rewards", rewards)
+    if ids.ndim != 1:
+        raise ValueError(f"group_ids has shape {list(ids.shape)}; flatten it and the rewards.")
+    # Counting the groups would take a sync, so there is a segment for each reward in sorted order.
+    # That of a group's last member holds the whole group, and the others are empty.
+    ids, order = ids.sort(stable=True)
+    offsets = torch.cat([torch.searchsorted(ids, ids), order.new_full((1,), len(ids))])
+    last = torch.empty_like(order).index_put_((order,), torch.searchsorted(ids, ids, right=True))
+    last -= 1
+
+    def over_group(x: Tensor, op: str) -> Tensor:
+        # It adds one value at a time, which in float32 loses digits over a large group.
+        wide = x[order] if x.is_mps else x[order].double()
+        return torch.segment_reduce(wide, op, offsets=offsets, unsafe=True).to(x.dtype)[last]
+
+    return rewards, over_group
+
+
+def _centre(rewards: Tensor, scored: Tensor, over_group: _OverGroup) -> tuple[Tensor, Tensor]:
     """`r − mean` within each group, and the groups' sizes."""
-    sizes = scored.sum(-1, keepdim=True).to(rewards.dtype)
+    sizes = over_group(scored.to(rewards.dtype), "sum")
+    if rewards.numel() and (sizes.max() == 1 if readable(sizes) else rewards.shape[-1] == 1):
+        warn(
+            "No group holds two rewards that count, so every advantage is 0. "
+            f"{REGROUP} Or pass flat rewards with group_ids, equal for one prompt's completions."
+        )
     # The mean of equal rewards may round to another number. Measured from one of them it is 0.
-    pivot = torch.where(scored, rewards, -math.inf).amax(-1, keepdim=True)
+    pivot = over_group(torch.where(scored, rewards, -math.inf), "max")
     offsets = torch.where(scored, rewards - pivot, 0)
-    return torch.where(scored, offsets - offsets.sum(-1, keepdim=True) / sizes, 0), sizes
+    return torch.where(scored, offsets - over_group(offsets, "sum") / sizes, 0), sizes

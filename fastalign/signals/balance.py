@@ -7,8 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastalign.arguments import check_tensor
-from fastalign.signals.inputs import as_mask
+from fastalign.arguments import check_tensor, read_mask, warn
 
 
 def load_balance_loss(
@@ -32,9 +31,10 @@ def load_balance_loss(
             f"router_logits must be a tensor, or one for each layer; got {router_logits!r}. A "
             "Transformers model returns them with output_router_logits=True."
         )
-    live = None if mask is None else as_mask(mask)
+    live, valid = (None, None) if mask is None else read_mask("mask", mask)
     losses = [_layer_loss(logits, live) for logits in layers]
-    return torch.stack([loss.to(losses[0].device) for loss in losses]).mean()
+    mean = torch.stack([loss.to(losses[0].device) for loss in losses]).mean()
+    return mean if valid is None else mean * torch.where(valid.to(mean.device), 1, torch.nan)
 
 
 def _layer_loss(logits: Tensor, mask: Tensor | None) -> Tensor:
@@ -49,6 +49,8 @@ def _layer_loss(logits: Tensor, mask: Tensor | None) -> Tensor:
             "expected a row of logits for each element of the mask."
         )
     live, experts = mask.reshape(-1, 1).to(logits.device), logits.shape[-1]
+    if experts == 1:
+        warn("router_logits has one expert, so the loss is 0. The experts are the last dimension.")
     dtype = torch.promote_types(logits.dtype, torch.float32)
     probabilities = torch.where(live, logits.flatten(0, -2), 0).softmax(-1, dtype=dtype)
     load = torch.where(live, probabilities, 0).sum(0) / live.sum().clamp(min=1)

@@ -5,8 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fastalign.arguments import check_tensor, readable
+from fastalign.arguments import check_tensor, read_mask
 from fastalign.sequences import Sequences
+
+REGROUP = (
+    "A group is the last dimension, so [N, 1] is N groups of one. Sample several completions for "
+    "each prompt, and view their rewards as [prompts, group]."
+)
 
 
 def real(name: str, values: Tensor) -> Tensor:
@@ -39,49 +44,40 @@ def check_alike(name: str, values: Tensor, other_name: str, other: Tensor) -> No
         raise ValueError(f"{name} is on {values.device} but {other_name} is on {other.device}.")
 
 
-def as_mask(mask: Tensor) -> Tensor:
-    """Checks a mask, and returns it as bool."""
-    check_tensor("mask", mask, None)
-    if mask.dtype != torch.bool and readable(mask) and (mask < 0).any():
-        raise ValueError(
-            f"mask holds {mask.min().item()}; expected 0 and 1. For labels, pass labels != -100."
-        )
-    return mask.bool()
-
-
-def counted(mask: Tensor | None, name: str, values: Tensor) -> Tensor:
-    """Which of `values` count: those of an optional mask of their shape."""
+def counted(mask: Tensor | None, name: str, values: Tensor) -> tuple[Tensor, Tensor]:
+    """`values`, and which of them count. Under a mask that is none, all count and are NaN."""
     if mask is None:
-        return torch.ones_like(values, dtype=torch.bool)
-    mask = as_mask(mask)
+        return values, torch.ones_like(values, dtype=torch.bool)
+    mask, valid = read_mask("mask", mask)
     check_alike("mask", mask, name, values)
-    return mask
+    return (values, mask) if valid is None else (values.where(valid, torch.nan), mask | ~valid)
 
 
-class Layout:
-    """The sequences of a `[B, T]` mask, padded or packed, and the reading of tensors against it."""
+def locate(mask: Tensor, cu_seqlens: Tensor | None) -> Sequences:
+    """The sequences of a `[B, T]` mask, padded or packed."""
+    live, valid = read_mask("mask", mask)
+    return Sequences.locate(live, cu_seqlens, valid=valid)
 
-    def __init__(self, mask: Tensor, cu_seqlens: Tensor | None) -> None:
-        self._mask = as_mask(mask)
-        self.sequences = Sequences.locate(self._mask, cu_seqlens)
 
-    def per_token(self, name: str, values: Tensor) -> Tensor:
-        """`[N]`, with 0 where the mask is."""
-        values = real(name, values)
-        check_alike(name, values, "mask", self._mask)
-        return self.sequences.masked(values.reshape(-1))
+def per_token(sequences: Sequences, name: str, values: Tensor) -> Tensor:
+    """`[N]`, with 0 where the mask is."""
+    values = real(name, values)
+    check_alike(name, values, "mask", sequences.live.view(sequences.shape))
+    return sequences.masked(values.reshape(-1))
 
-    def per_sequence(self, name: str, values: Tensor) -> Tensor:
-        """`[N]`, from one value for each sequence."""
-        values = real(name, values)
-        if values.shape != (self.sequences.count,) or values.device != self._mask.device:
-            raise ValueError(
-                f"{name} has shape {list(values.shape)} on {values.device} but mask has shape "
-                f"{list(self._mask.shape)} on {self._mask.device}; expected one value for each "
-                f"sequence, [{self.sequences.count}], on that device."
-            )
-        return self.sequences.spread(values)
 
-    def result(self, values: Tensor) -> Tensor:
-        """Floating `[N]` values in the mask's shape, with 0 where the mask is."""
-        return self.sequences.masked(self.sequences.or_nan(values)).view(self._mask.shape)
+def per_sequence(sequences: Sequences, name: str, values: Tensor) -> Tensor:
+    """`[N]`, from one value for each sequence."""
+    values = real(name, values)
+    if values.shape != (sequences.count,) or values.device != sequences.live.device:
+        raise ValueError(
+            f"{name} has shape {list(values.shape)} on {values.device} but mask has shape "
+            f"{list(sequences.shape)} on {sequences.live.device}; expected one value for each "
+            f"sequence, [{sequences.count}], on that device."
+        )
+    return sequences.spread(values)
+
+
+def result(sequences: Sequences, values: Tensor) -> Tensor:
+    """Floating `[N]` values in the mask's shape, with 0 where the mask is."""
+    return sequences.masked(sequences.or_nan(values)).view(sequences.shape)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fastalign.arguments import INTEGER_DTYPES, both, check_tensor, readable
 
@@ -104,8 +105,10 @@ class Sequences:
 
     def first(self) -> Tensor:
         """`[N]`, bool: each sequence's first live token."""
-        lengths = self.lengths(torch.float32).long()
-        return self.live & (self.live.cumsum(0) == self.spread(lengths.cumsum(0) - lengths + 1))
+        if self.offsets is None or self.owner is None:
+            return self.live & (self.live.view(self.count, self._length()).cumsum(1) == 1).view(-1)
+        seen = self.live.cumsum(0)
+        return self.live & (seen == pad(seen, (1, 0))[self.offsets][self.owner] + 1)
 
     def longest(self) -> int | Tensor:
         """The most positions that a sequence has, live or not."""

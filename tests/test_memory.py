@@ -64,3 +64,22 @@ def test_memory_stays_flat_over_a_thousand_changing_shapes():
     before = resident_bytes()
     steps(1000)
     assert resident_bytes() - before < 8 * MIB
+
+
+@pytest.mark.parametrize("head", ["itself", "a_view", "gathered_anew"])
+def test_pending_forwards_share_one_buffer_of_the_heads_size(head):
+    weight = torch.ones(100_000, HIDDEN_SIZE, requires_grad=True)
+    hidden, labels = torch.ones(64, HIDDEN_SIZE), torch.zeros(64, dtype=torch.long)
+
+    def score():
+        if head == "gathered_anew":
+            weight.data = torch.ones_like(weight)
+        return fa.token_logprobs(
+            fa.LazyLogits(hidden, weight[:] if head == "a_view" else weight), labels
+        )
+
+    score()
+    before = resident_bytes()
+    pending = [score() for _ in range(8)]
+    assert resident_bytes() - before < 1.5 * weight.nbytes
+    assert all(logprobs.requires_grad for logprobs in pending)

@@ -91,7 +91,8 @@ FASTALIGN_INLINE ValueAndSlope token_kl(const PolicyOptions& options, float delt
   }
   if (!options.correct_kl) return kl;
   const ValueAndSlope ratio = capped_exp(log_ratio);
-  return {kl.value * ratio.value, kl.slope * ratio.value + kl.value * ratio.slope};
+  const float through_ratio = options.estimator == Estimator::kK2 ? 0 : kl.value * ratio.slope;
+  return {kl.value * ratio.value, kl.slope * ratio.value + through_ratio};
 }
 
 // `sequence_log_ratio` is the sequence's mean or sum, and is not read at token level.

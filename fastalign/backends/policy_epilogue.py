@@ -61,7 +61,7 @@ class PolicyOptions(NamedTuple):
 
     Attributes:
         form, level, estimator: A `Form`, a `Level` and an `Estimator`.
-        correct_kl: Multiplies the KL term by the token's own ratio, which has a gradient.
+        correct_kl: Multiplies the KL term by the token's own ratio; see `corrected_kl`.
         average: Divides a sequence's loss by its number of live tokens.
         reshape: `[2]`: `power` and `log_high`, where they are on the device.
         kl_coef, entropy_coef: At 0 the term is only measured: not even its NaN reaches the loss.

@@ -45,6 +45,7 @@ class _Labels(NamedTuple):
 class _Options(NamedTuple):
     cache_bytes: int | None
     extras: bool
+    entropy_grad: bool | None
 
 
 class _Results(NamedTuple):
@@ -60,8 +61,10 @@ class _Gradients(NamedTuple):
     bias: Tensor
 
 
-def from_hidden(logits: LazyLogits, targets: Targets, extras: bool) -> Stats:
-    """Flat results for `logits`."""
+def from_hidden(
+    logits: LazyLogits, targets: Targets, extras: bool, entropy_grad: bool | None
+) -> Stats:
+    """Flat results for `logits`. For `entropy_grad` see `backward.choose`."""
     if targets.live_rows is None:
         targets.live_rows = live_rows(_Labels(targets.ids))
     inputs = (logits._hidden, logits._weight, logits._bias)
@@ -77,7 +80,9 @@ def from_hidden(logits: LazyLogits, targets: Targets, extras: bool) -> Stats:
         backend=targets.backend,
         needs=[torch.is_grad_enabled() and x is not None and x.requires_grad for x in inputs],
     )
-    found = head_forward(call, targets.live_rows, _Options(logits._cache_bytes, extras))
+    found = head_forward(
+        call, targets.live_rows, _Options(logits._cache_bytes, extras, entropy_grad)
+    )
     return Stats(found.logprobs, found.entropy, found.details)
 
 
@@ -114,7 +119,7 @@ def _head_forward(call: HeadCall, live: LiveRows, options: _Options) -> _Results
     positions = live.order[:count]
     with _no_autocast(call.hidden.device):
         walk = start_walk(call, shard, positions)
-        way = choose(walk, Needs(*call.needs), options.cache_bytes)
+        way = choose(walk, Needs(*call.needs), options.cache_bytes, options.entropy_grad)
         for result, values in zip(results, way.forward(walk, options.extras), strict=False):
             result.index_copy_(-1, positions, values)
     _pending[results.key.untyped_storage()] = way

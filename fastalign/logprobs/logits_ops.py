@@ -10,6 +10,7 @@ from torch import Tensor
 from fastalign.arguments import check_allocated, check_label_range
 from fastalign.backends.interface import IGNORED, Backend, Logits, Stats, accumulator_dtype
 from fastalign.backends.registry import select
+from fastalign.logprobs import saved_hooks
 from fastalign.logprobs.operators import Derivative, dense, operator
 from fastalign.logprobs.targets import Targets
 
@@ -53,7 +54,12 @@ def from_logits(logits: Tensor, targets: Targets, extras: bool) -> Stats:
         raise ValueError("inplace_backward=True needs logits whose elements do not share memory.")
     inverse_temperature = targets.inverse_temperature(accumulator_dtype(logits.dtype))
     call = Logits(logits, targets.ids, inverse_temperature, targets.shift)
-    return logits_forward(call, _Options(targets.backend, extras, inplace))
+    inplace = inplace and not (saved_hooks.active() or saved_hooks.hold_as_result(logits))
+    stats = logits_forward(call, _Options(targets.backend, extras, inplace))
+    if inplace and stats.logprobs.grad_fn is not None:
+        # Autograd runs the lowest number last, so whatever else reads the logits has done so.
+        stats.logprobs.grad_fn._set_sequence_nr(0)  # type: ignore[attr-defined]
+    return stats
 
 
 def _overlaps(tensor: Tensor) -> bool:
@@ -77,7 +83,7 @@ def _logits_forward(logits: Logits, options: _Options) -> Stats:
     if targets.is_cpu:
         lowest, highest = targets.masked_fill(targets == IGNORED, 0).aminmax()
         check_label_range(int(lowest), int(highest), logits.values.shape[-1], True)
-    return backend.logits_forward(logits, options.extras)
+    return backend.logits_forward(dense(logits, but="values"), options.extras)
 
 
 def _logits_backward_into(
@@ -85,6 +91,8 @@ def _logits_backward_into(
 ) -> None:
     if logits.targets.numel() > 0:
         check_allocated("logits", logits.values)
+        # Saved-tensor hooks may give any tensor back with other strides.
+        logits, stats = dense(logits, but="values"), dense(stats)
         _backend(logits, options).logits_backward(logits, stats, *dense(incoming), gradient.out)
 
 
@@ -104,7 +112,7 @@ def _differentiate(
     if not options.inplace or torch.is_grad_enabled():
         return {"values": logits_backward(logits, options, stats, incoming).out}
     gradient = _Gradient(logits.values.detach())
-    # Whatever else saved these logits now fails loudly instead of reading the gradient.
+    # Whatever has saved these logits and has yet to run now fails, instead of reading the gradient.
     torch.autograd.graph.increment_version(logits.values)
     logits_backward_into(logits, options, stats, incoming, gradient)
     return {"values": gradient.out}

@@ -47,9 +47,12 @@ def refuse_second_derivative(*_: Any) -> NoReturn:
     )
 
 
-def dense(record: Record) -> Record:
-    """The named tuple with its tensors contiguous, as kernels read them."""
-    return record._make([x.contiguous() if isinstance(x, Tensor) else x for x in record])
+def dense(record: Record, but: str = "") -> Record:
+    """The named tuple with its tensors contiguous, as kernels read them, `but` for one field."""
+    items = zip(record._fields, record, strict=True)
+    return record._make(
+        [x.contiguous() if isinstance(x, Tensor) and k != but else x for k, x in items]
+    )
 
 
 def operator(

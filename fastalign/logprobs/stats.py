@@ -98,7 +98,7 @@ def token_stats(
     if detach_entropy and "entropy" not in outputs:
         raise ValueError('detach_entropy=True would be ignored without "entropy" in outputs.')
     sequences = targets.sequences
-    fields = compute("logits", logits, targets, outputs, detach_entropy)
+    fields = compute("logits", logits, targets, outputs, False if detach_entropy else None)
     # Backward reads the operator's own results, and the caller may change these in place.
     stats = TokenStats(**{name: x.view(sequences.shape).clone() for name, x in fields.items()})
     origin = sequences.live.view(sequences.shape), sequences.offsets, bool(targets.shift)
@@ -118,19 +118,24 @@ def compute(
     logits: Tensor | LazyLogits,
     targets: Targets,
     outputs: Sequence[str],
-    detach_entropy: bool = False,
+    entropy_grad: bool | None,
 ) -> dict[str, Tensor]:
-    """Runs the primitive on the argument called `name`. Returns flat `TokenStats` fields."""
+    """Runs the primitive on the argument called `name`. Returns flat `TokenStats` fields.
+
+    Args:
+        entropy_grad: Whether the entropy will have a gradient; None if that is not known.
+    """
+    entropy_grad = entropy_grad if "entropy" in outputs else False
     if isinstance(logits, LazyLogits):
         _check_shape(f"{name}'s hidden", logits._hidden, targets)
         _check_size(logits._weight.shape[0], targets)
-        stats = from_hidden(logits, targets, bool(outputs))
+        stats = from_hidden(logits, targets, bool(outputs), entropy_grad)
     else:
         _check_shape(name, logits, targets)
         _check_size(logits.shape[-1], targets)
         stats = from_logits(logits, targets, bool(outputs))
     fields = {output: _field(stats, output) for output in outputs}
-    if detach_entropy:
+    if "entropy" in fields and entropy_grad is False:
         fields["entropy"] = fields["entropy"].detach()
     return {"logprobs": stats.logprobs, **fields}
 

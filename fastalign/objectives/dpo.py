@@ -8,7 +8,6 @@ which options the type honours, and refuses the others.
 from __future__ import annotations
 
 import inspect
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -17,6 +16,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import logsigmoid
 
+from fastalign.arguments import log, scalar
 from fastalign.objectives.dpo_scores import bounded
 
 Function = TypeVar("Function", bound=Callable[..., Tensor])
@@ -141,8 +141,8 @@ def sigmoid_norm(gap: Tensor, beta: Tensor) -> Tensor:
 @dpo_type
 def exo_pair(z: Tensor, smoothing: float) -> Tensor:
     """EXO (arXiv 2402.00856): `KL((σ(z), σ(−z)) ‖ (1 − ε, ε))`, for `ε > 0`."""
-    agrees = z.sigmoid() * (logsigmoid(z) - math.log(1 - smoothing))
-    return agrees + (-z).sigmoid() * (logsigmoid(-z) - math.log(smoothing))
+    agrees = z.sigmoid() * (logsigmoid(z) - log(1 - smoothing))
+    return agrees + (-z).sigmoid() * (logsigmoid(-z) - log(smoothing))
 
 
 @dpo_type
@@ -155,9 +155,9 @@ def udpo(z: Tensor, smoothing: float) -> Tensor:
     if smoothing == 0:
         return -logsigmoid(z)
     odds = smoothing / (1 - smoothing)
-    scale = (1 + odds**0.5) / (1 - odds**0.5)
+    scale = 2 / (1 - scalar(odds) ** 0.5) - 1
     # σ(z) + a σ(−z) = 1 − (1 − a) σ(−z), but for a tiny `a` that would round to 0.
-    return -scale * torch.logaddexp(logsigmoid(z), logsigmoid(-z) + math.log(odds))
+    return -scale * torch.logaddexp(logsigmoid(z), logsigmoid(-z) + log(odds))
 
 
 @dpo_type

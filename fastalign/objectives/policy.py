@@ -53,6 +53,14 @@ def kl(logprobs: Tensor, reference: Tensor, estimator: str) -> Tensor:
     return torch.where(is_near, series, delta.expm1() - delta)
 
 
+def corrected_kl(kl: Tensor, log_ratio: Tensor, estimator: str) -> Tensor:
+    """`ρ · kl`, whose gradient is on average that of the KL itself.
+
+    k1 and k3 need the ratio's gradient for that. k2's own gradient is the right one already.
+    """
+    return kl * ratio(log_ratio.detach() if estimator == "k2" else log_ratio)
+
+
 def clip_bounds(epsilon: float, epsilon_high: float | None, dual_clip: float | None) -> list[Any]:
     """The logs of PPO's low, high and dual bounds."""
     high = epsilon if epsilon_high is None else epsilon_high

@@ -101,3 +101,37 @@ def test_what_forward_kept_dies_with_the_graph(frozen, backward):
     else:
         logprobs = logprobs.detach()
     assert len(head_ops._pending) == before
+
+
+def matmuls(rows):
+    return sum(rows.values()) / 40
+
+
+@pytest.mark.parametrize("through_stats", [False, True])
+def test_a_frozen_head_with_an_entropy_bonus_takes_three_matmuls(rows, through_stats):
+    hidden, weight, labels = inputs(40, frozen=True)
+    policy = fa.LazyLogits(hidden, weight)
+    if through_stats:
+        policy = fa.token_stats(policy, labels, backend="torch")
+    fa.grpo_loss(policy, labels, torch.ones(1), entropy_coef=0.1, backend="torch").loss.backward()
+    assert matmuls(rows) == 3
+
+
+@pytest.mark.parametrize("options", [{"detach_entropy": True}, {"outputs": ("is_top1",)}])
+def test_statistics_that_are_only_logged_cost_a_frozen_head_nothing(rows, options):
+    hidden, weight, labels = inputs(40, frozen=True)
+    stats = fa.token_stats(fa.LazyLogits(hidden, weight), labels, backend="torch", **options)
+    stats.logprobs.sum().backward()
+    assert stats.entropy is None or not stats.entropy.requires_grad
+    assert matmuls(rows) == 2
+
+
+@pytest.mark.parametrize("way", ["offloaded", "checkpointed"])
+def test_a_frozen_head_spends_nothing_on_what_hooks_discard(rows, way):
+    if way == "offloaded":
+        with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+            logprobs = score(*inputs(40, frozen=True))
+    else:
+        logprobs = checkpoint(score, *inputs(40, frozen=True), use_reentrant=False)
+    logprobs.sum().backward()
+    assert matmuls(rows) == 3

@@ -117,7 +117,8 @@ def test_kl_estimators(estimator, value, slope):
     loss, metrics, gradient = with_ratios([[3.0]], [1.0], weights=[0], **options)
     assert (loss, metrics["kl"], gradient.item()) == approx((value / 2, value, slope / 2), 1e-5)
     loss, _, gradient = with_ratios([[3.0]], [0.0], kl_ratio_correction=True, **options)
-    assert (loss, gradient.item()) == approx((1.5 * value, 1.5 * (value + slope)), 1e-5)
+    through_ratio = 0 if estimator == "k2" else value
+    assert (loss, gradient.item()) == approx((1.5 * value, 1.5 * (through_ratio + slope)), 1e-5)
 
 
 def test_entropy_is_a_bonus():

@@ -167,9 +167,9 @@ def test_overwritten_logits_cannot_be_read_again(target):
     case = build(target, "logits", *peaked(), inplace_backward=True)
     logits = case.tensors[0] * 1
     other_use = logits.square().sum()
-    loss = fa.token_logprobs(logits, case.labels, **case.common).sum() + other_use
+    fa.token_logprobs(logits, case.labels, **case.common).sum().backward(retain_graph=True)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        loss.backward()
+        other_use.backward()
 
 
 @every_form

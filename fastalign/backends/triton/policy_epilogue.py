@@ -55,7 +55,8 @@ def _kl(
         slope = tl.where(estimator == _K2, -delta, 1.0)
     if correct != 0:
         ratio, ratio_slope = _capped_exp(log_ratio)
-        value, slope = value * ratio, slope * ratio + value * ratio_slope
+        through_ratio = tl.where(estimator == _K2, 0.0, value * ratio_slope)
+        value, slope = value * ratio, slope * ratio + through_ratio
     return value, slope
 
 

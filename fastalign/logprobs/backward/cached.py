@@ -1,10 +1,13 @@
 """Forward stores `exp(z − max)` for the first tokens, which then take three matmuls, not four.
 
 By default the cache lives in the buffer that will become `dW`. A slab of `dW` is as large as the
-cache's for H tokens, and backward reads each slab just before it overwrites it.
+cache's for H tokens, and backward reads each slab just before it overwrites it. A head has
+one such buffer at a time: a later forward drops the earlier one's, whose backward then recomputes.
 """
 
 from __future__ import annotations
+
+import weakref
 
 import torch
 from torch import Tensor
@@ -16,6 +19,10 @@ from fastalign.logprobs.slabs import Gradients, Walk, is_transposed
 
 # Each entry's run of tokens starts at a multiple of this, so that kernels can use wide stores.
 _ALIGNMENT = 16
+
+# The forward that holds each head's buffer, under the `id` of the head and of its memory:
+# a view of a head is another tensor, and ZeRO-3 gives one head new memory for each forward.
+_holders: weakref.WeakValueDictionary[int, Cached] = weakref.WeakValueDictionary()
 
 
 def plan_cache(walk: Walk, weight_trains: bool, cache_bytes: int | None) -> tuple[int, bool]:
@@ -49,8 +56,11 @@ class Cached(Backward):
         self._kept: tuple[Cache, Tensor | None] | None = None
 
     def forward(self, walk: Walk, extras: bool) -> Stats:
-        weight = walk.head.weight
-        weight_grad = walk.backend.empty_large(weight.shape, weight) if self._in_gradient else None
+        weight, weight_grad = walk.head.weight, None
+        if self._in_gradient:
+            for name in (id(weight), id(weight.untyped_storage())):
+                _holders.get(name, self)._kept, _holders[name] = None, self
+            weight_grad = walk.backend.empty_large(weight.shape, weight)
         cache = new_cache(walk, len(weight), self._count, weight_grad)
         self._kept = cache, weight_grad
         return walk.measure(extras, cache)

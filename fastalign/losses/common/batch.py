@@ -65,7 +65,7 @@ class Batch:
         """The log-probs of the argument called `name`, and the fields that `outputs` names."""
         if not isinstance(source, TokenStats):
             if isinstance(source, LazyLogits) or self._is_logits(source):
-                fields = compute(name, source, self.targets, outputs)
+                fields = compute(name, source, self.targets, outputs, entropy_grad=True)
                 return TokenStats(self.sequences.or_nan(fields.pop("logprobs")), **fields)
             if name == "policy" and not self.targets.shift:
                 warn_of_lost_shift(self.per_token(name, source), self.sequences)

@@ -50,6 +50,7 @@ def is_reshape_loss(
     level: str = "sequence",
     aggregation: str | None = None,
     weights: Tensor | None = None,
+    batch_log_weights: Tensor | None = None,
     process_group: ProcessGroup | None = None,
     normalizer: float | Tensor | None = None,
     **common: Unpack[Common],
@@ -69,6 +70,9 @@ def is_reshape_loss(
         min_ess, max_weight_ratio: As in `adaptive_gamma`.
         level: "sequence" for one weight from the summed log-ratio, or "token".
         aggregation: By default "sequence_sum" at sequence level and "token_mean" at token level.
+        batch_log_weights: For a micro-batch: `log w` of the whole batch, a vector with a value for
+            each sequence that has a live token, or at token level for each live token. An adaptive
+            `γ`, the quantile, the mean and the `is/` metrics are then the whole batch's.
         process_group: Takes the statistics of the weights over every rank's batch. All of its
             ranks must make the call. The denominator stays this rank's own.
 
@@ -95,6 +99,13 @@ def is_reshape_loss(
     objective = Objective(RESHAPED, {}, "token" if level == "token" else "sum", aggregation, extra)
     batch = Batch(labels, common, policy, old_logprobs=old_logprobs, reference=reference)
     fixed_gamma = _check_gamma(gamma, min_ess, batch.device)
+    if batch_log_weights is not None:
+        check_tensor("batch_log_weights", batch_log_weights, device=batch.device)
+        if batch_log_weights.ndim != 1:
+            raise ValueError(
+                f"batch_log_weights has shape {list(batch_log_weights.shape)}; expected a vector: "
+                "(logprobs - old_logprobs).sum(1) by sequence, or its live elements by token."
+            )
     rollouts = read_rollouts(batch, objective, policy, advantages, old_logprobs, reference, weights)
 
     assert rollouts.old is not None
@@ -102,7 +113,11 @@ def is_reshape_loss(
     counted = sequences.live
     if level == "sequence":
         log_weights, counted = sequences.sum(log_weights), sequences.lengths(log_weights.dtype) > 0
-    ratios, one = ImportanceWeights(log_weights, counted, process_group), log_weights.new_ones(())
+    sample, one = log_weights, log_weights.new_ones(())
+    if batch_log_weights is not None:
+        sample = batch_log_weights.detach().to(one.dtype)
+        counted = torch.ones_like(sample, dtype=torch.bool)
+    ratios = ImportanceWeights(sample, counted, process_group)
 
     heavy_tail = ratios.has_heavy_tail(max_weight_ratio)
     if fixed_gamma is None:
@@ -112,11 +127,14 @@ def is_reshape_loss(
     if max_weight_quantile is not None:
         log_cap = ratios.log_quantile(float(max_weight_quantile))
     else:
-        log_cap = one * (math.inf if max_weight is None else log(max_weight))
+        log_cap = (one * (math.inf if max_weight is None else log(max_weight))).to(one.dtype)
 
+    reshaped = None
+    if batch_log_weights is not None:
+        reshaped = ratios.describe(log_reshaped(sample, power, log_cap), power, log_cap)
     if self_normalize:  # the loss needs the mean first, so the weights are made before it
         logs = log_reshaped(log_weights, power, log_cap)
-        reshaped = ratios.describe(logs, power, log_cap)
+        reshaped = reshaped or ratios.describe(logs, power, log_cap)
         factors = ratio(logs - reshaped.log_mean)
         factors = factors if level == "token" else sequences.spread(factors)
         factors = factors if rollouts.weights is None else factors * rollouts.weights
@@ -127,8 +145,8 @@ def is_reshape_loss(
     else:
         objective = replace(objective, options={"power": power, "log_cap": log_cap})
     loss, metrics = policy_loss(batch, rollouts, objective, normalizer, old_logprobs)
-    if not self_normalize:
-        logs = metrics.pop("log_weights")
+    logs = metrics.pop("log_weights", one)
+    if reshaped is None:
         reshaped = ratios.describe(
             logs if level == "token" else sequences.mean(logs), power, log_cap
         )

@@ -8,12 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastalign.arguments import check_choice, check_number, check_tensor
+from fastalign.arguments import check_choice, check_number, check_tensor, readable, warn
 from fastalign.backends.policy_epilogue import Rollouts
 from fastalign.logprobs.stats import TokenStats
 from fastalign.losses.common.batch import Batch, Source
 from fastalign.objectives.policy import KL_ESTIMATORS
 from fastalign.objectives.policy_types import PolicyType
+from fastalign.sequences import Sequences
 
 AGGREGATIONS = ("token_mean", "sequence_mean", "sequence_sum")
 LEVELS = ("token", "sequence")
@@ -88,9 +89,18 @@ def read_rollouts(
     """Checks and flattens the arrays. Only the log-probs and the entropy keep a gradient."""
     extra = objective.regularizers
     advantages, per_token_advantages = _constants(batch, "advantages", advantages)
+    varies = {"advantages": per_token_advantages, "weights": False}
     if weights is not None:
-        weights, per_token = _constants(batch, "weights", weights)
-        weights = weights if per_token else batch.sequences.masked(batch.sequences.spread(weights))
+        weights, varies["weights"] = _constants(batch, "weights", weights)
+        weights = (
+            weights
+            if varies["weights"]
+            else batch.sequences.masked(batch.sequences.spread(weights))
+        )
+
+    if objective.level == "sequence" and "logprobs" not in objective.kind.reads:
+        for name, values in (("advantages", advantages), ("weights", weights)):
+            _warn_if_shared(name, values if varies[name] else None, batch.sequences)
 
     uses_sum = objective.level != "token" and "token_log_ratio" not in objective.kind.reads
     old = _frozen(batch, "old_logprobs", old_logprobs, uses_sum and not extra.correct_kl)
@@ -116,6 +126,18 @@ def read_rollouts(
         per_token_advantages=per_token_advantages,
         sequence_count=batch.sequences.count,
     )
+
+
+def _warn_if_shared(name: str, values: Tensor | None, sequences: Sequences) -> None:
+    """For a surrogate whose gradient passes through the sequence's one ratio."""
+    if values is not None and readable(values):
+        firsts = sequences.spread(sequences.sum(torch.where(sequences.first(), values, 0)))
+        values = values if sequences.masked(values - firsts).any() else None
+    if values is not None:
+        warn(
+            f"With one ratio for a sequence, its tokens share one gradient: where {name} vary "
+            "within it, only their mean acts. loss_type='gspo_token' keeps each on its own token."
+        )
 
 
 def _constants(batch: Batch, name: str, values: Tensor) -> tuple[Tensor, bool]:
@@ -161,5 +183,9 @@ def _per_token(batch: Batch, frozen: tuple[Tensor, bool] | None, logprobs: Tenso
     if not are_sums:
         return values
     sequences, logprobs = batch.sequences, logprobs.detach()
-    gap = (values - sequences.sum(logprobs)) / sequences.lengths(logprobs.dtype)
-    return torch.where(sequences.live, logprobs + sequences.spread(gap), 0)
+    gap = values - sequences.sum(logprobs)
+    # Two sums of the same log-probs, added in another order, differ by this much. Over a long
+    # sequence that would turn an on-policy weight of 1 into 1.03.
+    gap = torch.where(gap.abs() < 2 * torch.finfo(gap.dtype).eps * values.abs(), 0, gap)
+    # One token takes it all, since an equal share could vanish in the rounding of each.
+    return torch.where(sequences.first(), logprobs + sequences.spread(gap), logprobs)

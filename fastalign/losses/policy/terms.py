@@ -100,7 +100,7 @@ def _run_plain(batch: Batch, rollouts: Rollouts, objective: Objective) -> Terms:
     kl, entropy = zeros, zeros if rollouts.entropy is None else rollouts.entropy
     if rollouts.reference is not None:
         kl = maths.kl(logprobs, rollouts.reference, extra.kl_estimator)
-        kl = kl * maths.ratio(log_ratio) if extra.correct_kl else kl
+        kl = maths.corrected_kl(kl, log_ratio, extra.kl_estimator) if extra.correct_kl else kl
     if extra.kl_coef != 0:
         losses = losses + extra.kl_coef * kl
     if extra.entropy_coef != 0:

@@ -80,6 +80,18 @@ def check_tensor(
         raise ValueError(f"{name} is on {value.device} but labels is on {device}; move one.")
 
 
+def check_alike(name: str, values: Tensor, other_name: str, other: Tensor) -> None:
+    """Raises unless the two tensors have one shape and one device."""
+    check_tensor(name, values, None)
+    if values.shape != other.shape:
+        raise ValueError(
+            f"{name} has shape {list(values.shape)} but {other_name} has shape "
+            f"{list(other.shape)}; they must be equal."
+        )
+    if values.device != other.device:
+        raise ValueError(f"{name} is on {values.device} but {other_name} is on {other.device}.")
+
+
 def check_allocated(name: str, tensor: Tensor) -> None:
     """Raises if a kernel would find no memory behind `tensor`."""
     if tensor.numel() > 0 and tensor.untyped_storage().nbytes() == 0:

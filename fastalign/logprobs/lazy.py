@@ -32,10 +32,6 @@ class LazyLogits:
             over the group, in rank order. Every rank passes the same hidden states and labels.
     """
 
-    __slots__ = (
-        "_bias", "_cache_bytes", "_dtype", "_group", "_hidden", "_scale", "_softcap", "_weight",
-    )  # fmt: skip
-
     def __init__(
         self,
         hidden: Tensor,

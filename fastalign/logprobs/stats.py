@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar, TypeVar
+from typing import ClassVar, TypeVar
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from fastalign.arguments import check_choice, check_tensor
 from fastalign.backends.interface import Detail, Stats
@@ -15,9 +16,6 @@ from fastalign.logprobs.head_ops import from_hidden
 from fastalign.logprobs.lazy import LazyLogits
 from fastalign.logprobs.logits_ops import from_logits
 from fastalign.logprobs.targets import Common, Targets, parse_targets
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 OUTPUTS = ("entropy", "mean_logits", "is_top1", "log_sum_sq_probs")
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from fastalign.arguments import (
     INTEGER_DTYPES,
     UNSOUND,
+    check_alike,
     check_choice,
     check_number,
     check_tensor,
@@ -143,12 +144,7 @@ def _live(labels: Tensor, ignore_index: int, mask: Tensor | None) -> tuple[Tenso
     live = labels != ignore_index
     if mask is None:
         return live, None
-    check_tensor("mask", mask, None, labels.device)
-    if mask.shape != labels.shape:
-        raise ValueError(
-            f"mask has shape {list(mask.shape)} but labels has shape {list(labels.shape)}; "
-            "they must be equal."
-        )
+    check_alike("mask", mask, "labels", labels)
     mask, valid = read_mask("mask", mask)
     return live & mask, valid
 

@@ -2,15 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from torch import Tensor
+from typing_extensions import Unpack
 
 from fastalign.logprobs.targets import Common
 from fastalign.losses.common.batch import Batch, LossOutput, Source, check_normalizer, divide
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 def sft_loss(

@@ -11,13 +11,14 @@ from torch import Tensor
 
 from fastalign.arguments import (
     INTEGER_DTYPES,
+    check_alike,
     check_choice,
     check_number,
     check_tensor,
     readable,
     warn,
 )
-from fastalign.signals.inputs import REGROUP, check_alike, counted, groups, real
+from fastalign.signals.inputs import REGROUP, counted, groups, real
 from fastalign.signals.sample import Sample
 
 if TYPE_CHECKING:

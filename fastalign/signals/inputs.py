@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from fastalign.arguments import check_tensor, read_mask
+from fastalign.arguments import check_alike, check_tensor, read_mask
 from fastalign.sequences import Sequences
 
 REGROUP = (
@@ -31,17 +31,6 @@ def groups(rewards: Tensor) -> Tensor:
             "completion in a group."
         )
     return rewards
-
-
-def check_alike(name: str, values: Tensor, other_name: str, other: Tensor) -> None:
-    """Raises unless the two tensors have one shape and one device."""
-    if values.shape != other.shape:
-        raise ValueError(
-            f"{name} has shape {list(values.shape)} but {other_name} has shape "
-            f"{list(other.shape)}; they must be equal."
-        )
-    if values.device != other.device:
-        raise ValueError(f"{name} is on {values.device} but {other_name} is on {other.device}.")
 
 
 def counted(mask: Tensor | None, name: str, values: Tensor) -> tuple[Tensor, Tensor]:

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch import Tensor
 
-from fastalign.arguments import check_choice, check_number, readable, scalar, warn
-from fastalign.signals.inputs import REGROUP, check_alike, groups, real
+from fastalign.arguments import check_alike, check_choice, check_number, readable, scalar, warn
+from fastalign.signals.inputs import REGROUP, groups, real
 
 KINDS = ("linear", "exp", "clipped_exp", "power", "threshold")
 

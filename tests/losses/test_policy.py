@@ -9,7 +9,7 @@ from pytest import approx  # noqa: PT013
 from torch.testing import assert_close
 
 import fastalign as fa
-from fastalign.objectives.policy_types import POLICY_TYPES
+from fastalign.objectives.policy_types import POLICY_TYPES, Surrogate, number, policy_type
 
 LOSSES = {
     **{name: partial(fa.grpo_loss, loss_type=name) for name in POLICY_TYPES},
@@ -20,6 +20,7 @@ LOSSES = {
     ),
     "is_token": partial(fa.is_reshape_loss, level="token", self_normalize=True),
 }
+pytestmark = pytest.mark.filterwarnings("ignore:With one ratio for a sequence")
 every_loss = pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
 
 
@@ -83,6 +84,23 @@ def test_gspo_token_sends_each_gradient_to_its_own_token():
     assert with_ratios([[1.0, 1.0]], [1.0], loss, weights=[[1.0, 0]])[2].tolist() == [[-0.5, 0]]
     arguments = ([[0.55, 2.2], [1.0, 4.0]], [1.0, 1.0])
     assert_close(with_ratios(*arguments, loss), with_ratios(*arguments, LOSSES["gspo"]))
+
+
+def test_a_registered_function_is_a_loss_type_with_its_own_option(monkeypatch):
+    monkeypatch.setitem(POLICY_TYPES, "scaled", None)  # removes it afterwards
+
+    @policy_type("scaled", "token", "token_mean", tau=number(2.0, above=0))
+    def scaled(logprobs, advantages, *, tau):
+        return Surrogate(-tau * advantages * logprobs)
+
+    loss = partial(run, fa.grpo_loss, [[-1.0]], [1.0])
+    assert (loss(loss_type="scaled")[0], loss(loss_type="scaled", tau=5)[0]) == (2, 5)
+    with pytest.raises(ValueError, match="tau must be finite and > 0"):
+        loss(loss_type="scaled", tau=0)
+    with pytest.raises(ValueError, match="would ignore epsilon"):
+        loss(loss_type="scaled", epsilon=0.1)
+    with pytest.raises(TypeError, match="Unexpected keyword argument 'tau'"):
+        loss(tau=5)
 
 
 def test_cispo_caps_the_weight_at_5_and_keeps_the_gradient():

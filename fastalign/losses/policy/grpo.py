@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
+from typing_extensions import Unpack
 
 from fastalign.arguments import check_choice
 from fastalign.logprobs.targets import Common
@@ -18,9 +19,6 @@ from fastalign.losses.policy.rollouts import (
 )
 from fastalign.losses.policy.terms import policy_loss
 from fastalign.objectives.policy_types import POLICY_TYPES
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 def grpo_loss(

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from fastalign.arguments import check_choice, check_number, check_tensor, log, readable
 from fastalign.backends.policy_epilogue import Rollouts
@@ -27,7 +28,6 @@ from fastalign.signals.importance import ImportanceWeights, check_adaptation
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-    from typing_extensions import Unpack
 
 
 def is_reshape_loss(

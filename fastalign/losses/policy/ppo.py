@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from torch import Tensor
+from typing_extensions import Unpack
 
 from fastalign.arguments import check_choice, check_number
 from fastalign.logprobs.targets import Common
@@ -13,9 +12,6 @@ from fastalign.losses.policy.grpo import grpo_loss
 from fastalign.losses.policy.rollouts import AGGREGATIONS, require_old_logprobs
 from fastalign.losses.policy.terms import denominator
 from fastalign.objectives.policy import clipped_value
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 def ppo_loss(

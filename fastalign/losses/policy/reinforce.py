@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
-
 from torch import Tensor
+from typing_extensions import Unpack
 
 from fastalign.arguments import check_choice
 from fastalign.logprobs.targets import Common
@@ -17,9 +16,6 @@ from fastalign.losses.policy.rollouts import (
 )
 from fastalign.losses.policy.terms import policy_loss
 from fastalign.objectives.policy import REINFORCE
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 def reinforce_loss(

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
+from typing_extensions import Unpack
 
 from fastalign.backends.preference_epilogue import PreferenceEpilogue
 from fastalign.logprobs.stats import TokenStats
@@ -27,9 +27,6 @@ from fastalign.losses.preference.pairs import (
 from fastalign.objectives.dpo import DPO_TYPES, PairInputs
 from fastalign.objectives.dpo_scores import f_divergence_scores, ld_weights, wpo_weights
 from fastalign.sequences import Sequences
-
-if TYPE_CHECKING:
-    from typing_extensions import Unpack
 
 
 def dpo_loss(

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from typing_extensions import Unpack
 
 from fastalign.arguments import check_choice, check_number, check_tensor
 from fastalign.logprobs.targets import Common
@@ -17,7 +18,6 @@ from fastalign.objectives.preference import kto
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
-    from typing_extensions import Unpack
 
 
 def kto_loss(

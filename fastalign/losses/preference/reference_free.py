@@ -8,7 +8,13 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from fastalign.arguments import both, check_choice, check_number, check_tensor, read_mask
+from fastalign.arguments import (
+    both,
+    check_alike,
+    check_choice,
+    check_number,
+    read_mask,
+)
 from fastalign.logprobs.targets import Common
 from fastalign.losses.common.batch import Batch, LossOutput, Source, check_normalizer, divide
 from fastalign.losses.preference.beta import Beta, beta_values, check_beta
@@ -164,7 +170,7 @@ class _Pairs:
         batch = Batch(labels, common, policy)
         self.count = batch.pair_count()
         self.beta, self.per_pair = beta, check_beta(beta, batch, self.count)
-        in_prompt = None if prompt_mask is None else _read_prompt_mask(prompt_mask, batch)
+        in_prompt = None if prompt_mask is None else _read_prompt_mask(prompt_mask, labels, batch)
 
         logprobs = batch.stats("policy", policy).logprobs
         sequences, halves = batch.sequences, (2, self.count)
@@ -194,13 +200,8 @@ class _Pairs:
         return LossOutput(divide(total, self.count, self.normalizer), metrics)
 
 
-def _read_prompt_mask(prompt_mask: Tensor, batch: Batch) -> Tensor:
-    check_tensor("prompt_mask", prompt_mask, None, batch.device)
-    if prompt_mask.shape != batch.sequences.shape:
-        raise ValueError(
-            f"prompt_mask has shape {list(prompt_mask.shape)} but labels has shape "
-            f"{list(batch.sequences.shape)}; they must be equal."
-        )
+def _read_prompt_mask(prompt_mask: Tensor, labels: Tensor, batch: Batch) -> Tensor:
+    check_alike("prompt_mask", prompt_mask, "labels", labels)
     in_prompt, valid = read_mask("prompt_mask", prompt_mask.reshape(-1))
     batch.sequences = replace(batch.sequences, valid=both(batch.sequences.valid, valid))
     return in_prompt

@@ -80,9 +80,7 @@ def from_hidden(
         backend=targets.backend,
         needs=[torch.is_grad_enabled() and x is not None and x.requires_grad for x in inputs],
     )
-    found = head_forward(
-        call, targets.live_rows, _Options(logits._cache_bytes, extras, entropy_grad)
-    )
+    found = head_forward(call, targets.live_rows, _Options(logits._cache, extras, entropy_grad))
     return Stats(found.logprobs, found.entropy, found.details)
 
 

@@ -32,6 +32,8 @@ class LazyLogits:
             over the group, in rank order. Every rank passes the same hidden states and labels.
     """
 
+    __slots__ = ("_bias", "_cache", "_dtype", "_group", "_hidden", "_scale", "_softcap", "_weight")
+
     def __init__(
         self,
         hidden: Tensor,
@@ -55,7 +57,7 @@ class LazyLogits:
         softcap = 0.0 if softcap is None else check_number("softcap", softcap, above=0)
         self._hidden, self._weight, self._bias, self._group = hidden, weight, bias, group
         self._scale, self._softcap = _operand(scale, unless=1), _operand(softcap, unless=0)
-        self._cache_bytes, self._dtype = cache_bytes, _matmul_dtype(hidden, weight)
+        self._cache, self._dtype = cache_bytes, _matmul_dtype(hidden, weight)
 
     def __repr__(self) -> str:
         return f"LazyLogits(hidden={list(self._hidden.shape)}, weight={list(self._weight.shape)})"

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fastalign import TokenStats
 from fastalign.integrations.hf.modules import find_language_model, without_replication
 from fastalign.integrations.hf.packing import check_separation, sequence_starts
-from fastalign.integrations.hf.scoring import Request, head_of, score
+from fastalign.integrations.hf.scoring import Options, head_of, score
 
 __all__ = ["ModelStats", "token_logprobs", "token_stats"]
 
@@ -112,15 +112,11 @@ def token_stats(
     if starts is not None:
         check_separation(language_model, alone, inputs, starts)
         labels = labels.masked_fill(starts, -100)
-    request = Request(
-        labels,
-        outputs,
-        temperature,
-        backend,
-        cache_bytes=cache_bytes,
-        virtual_tokens=_virtual_tokens(model, language_model),
+    virtual = _virtual_tokens(model, language_model)
+    options = Options(
+        outputs, temperature, backend, cache_bytes=cache_bytes, virtual_tokens=virtual
     )
-    values, output = score(language_model, head, model, inputs, request)
+    values, output = score(language_model, head, model, inputs, labels, options)
     return ModelStats(
         **values,
         aux_loss=getattr(output, "aux_loss", None),

@@ -15,16 +15,15 @@ from torch.distributed.tensor import DTensor, Replicate
 from transformers import Cache, PreTrainedModel
 
 import fastalign
+from fastalign.integrations.hf.bypass import Bypass
 from fastalign.integrations.hf.head import Head, learn_head, local, whole
 from fastalign.integrations.hf.modules import find_projections, intercepted, refusal
-from fastalign.integrations.hf.relay import Relay
 
 
 @dataclass(frozen=True)
-class Request:
-    """What to compute inside the head. The options are those of `fastalign.token_stats`."""
+class Options:
+    """What to compute inside the head, as for `fastalign.token_stats` and `LazyLogits`."""
 
-    labels: Tensor
     outputs: Sequence[str]
     temperature: float | Tensor
     backend: str
@@ -80,7 +79,8 @@ def score(
     head: Head,
     call: Callable[..., Any],
     inputs: dict[str, Any],
-    request: Request,
+    labels: Tensor,
+    options: Options,
 ) -> tuple[dict[str, Tensor], Any]:
     """Run `call(**inputs)`, which calls `model` through its wrappers.
 
@@ -88,7 +88,7 @@ def score(
         The computed fields of `TokenStats` and `hidden`, by name, and the model's output, whose
         `logits` mean nothing.
     """
-    relay = Relay()
+    bypass = Bypass()
     wants_gradient = torch.is_grad_enabled()
     calls = 0
 
@@ -97,11 +97,11 @@ def score(
         calls += 1
         if wants_gradient and not torch.is_grad_enabled():
             raise refusal(model, "its head runs without gradients, as in a reentrant checkpoint")
-        baton = relay.send(_statistics(layer, head, whole(hidden), request), like=hidden)
+        placeholder = bypass.send(_statistics(layer, head, whole(hidden), labels, options), hidden)
         if isinstance(hidden, DTensor):  # tensor parallelism's output hook expects one back
             mesh = hidden.device_mesh
-            return DTensor.from_local(baton, mesh, [Replicate()] * mesh.ndim)
-        return baton
+            return DTensor.from_local(placeholder, mesh, [Replicate()] * mesh.ndim)
+        return placeholder
 
     with knowledge_of(model).lock, intercepted(find_projections(model), project):
         output = call(**inputs)
@@ -109,32 +109,32 @@ def score(
         raise refusal(model, f"its forward called the head {calls} times, not once")
     if not isinstance(getattr(output, "logits", None), Tensor):
         raise refusal(model, "a wrapper around it does not return its `logits`")
-    return relay.receive(local(output.logits)), output
+    return bypass.receive(local(output.logits)), output
 
 
 def _statistics(
-    layer: nn.Linear, head: Head, hidden: Tensor, request: Request
+    layer: nn.Linear, head: Head, hidden: Tensor, labels: Tensor, options: Options
 ) -> dict[str, Tensor]:
-    labels, temperature = request.labels.to(hidden.device), request.temperature
+    labels, temperature = labels.to(hidden.device), options.temperature
     if isinstance(temperature, Tensor):
         temperature = temperature.to(hidden.device)
-    if request.virtual_tokens and hidden.shape[1] == request.virtual_tokens + labels.shape[1]:
-        hidden = hidden[:, request.virtual_tokens :]
+    if options.virtual_tokens and hidden.shape[1] == options.virtual_tokens + labels.shape[1]:
+        hidden = hidden[:, options.virtual_tokens :]
     if hidden.shape[:2] != labels.shape:
         raise ValueError(
             f"labels have shape {tuple(labels.shape)}, but the model's head got "
             f"{tuple(hidden.shape[:2])} positions. Give one label per position, unshifted."
         )
-    with torch.autocast(hidden.device.type, enabled=False) if request.float32 else nullcontext():
-        states = hidden.float() if request.float32 else hidden
-        logits = head.logits(states, layer.weight, layer.bias, request.cache_bytes)
+    with torch.autocast(hidden.device.type, enabled=False) if options.float32 else nullcontext():
+        states = hidden.float() if options.float32 else hidden
+        logits = head.logits(states, layer.weight, layer.bias, options.cache_bytes)
     stats = fastalign.token_stats(
         logits,
         labels,
-        outputs=request.outputs,
-        shift=request.shift,
+        outputs=options.outputs,
+        shift=options.shift,
         temperature=temperature,
-        backend=request.backend,
+        backend=options.backend,
     )
     values = {item.name: getattr(stats, item.name) for item in fields(stats)}
     return {name: value for name, value in values.items() if value is not None} | {"hidden": hidden}

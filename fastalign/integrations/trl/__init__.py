@@ -12,6 +12,7 @@ from transformers import Trainer
 from fastalign.arguments import check_choice
 from fastalign.backends.registry import NAMES
 from fastalign.integrations.hf.modules import find_language_model, find_projections
+from fastalign.integrations.hf.scoring import Options
 from fastalign.integrations.trl.beta import ScoreBeta, use_score_beta
 from fastalign.integrations.trl.forward import SUPPORT_IDS, Settings, use_fastalign_head
 
@@ -37,7 +38,7 @@ def patch(
 
     Args:
         trainer: A `DPOTrainer`, `KTOTrainer`, `GRPOTrainer` or `RLOOTrainer` of TRL 1.20.
-        beta: For DPO: a β for each pair, from the data set's score columns.
+        beta: For DPO: a β for each pair, from the data set's score fields.
         backend: As in `fastalign.token_stats`.
 
     Returns:
@@ -62,7 +63,7 @@ def patch(
         raise NotImplementedError(SUPPORT_IDS)
 
     policy = _settings(trainer, kind, backend)
-    reference = replace(policy, outputs=(), stock_references=False)
+    reference = replace(policy, options=replace(policy.options, outputs=()), stock_references=False)
     with ExitStack() as undo:
         for model, settings in ((trainer.model, policy), (trainer.ref_model, reference)):
             if model is not None:
@@ -97,11 +98,10 @@ def _settings(trainer: Any, kind: str, backend: str) -> Settings:
     outputs = _OUTPUTS[kind]
     if kind == "DPOTrainer" and trainer.use_weighting:
         outputs += ("log_sum_sq_probs",)
+    temperature = trainer.temperature if kind in ("GRPOTrainer", "RLOOTrainer") else 1.0
+    float32 = getattr(trainer.args, "cast_lm_head_to_fp32", False)
     return Settings(
-        outputs,
-        temperature=trainer.temperature if kind in ("GRPOTrainer", "RLOOTrainer") else 1.0,
-        backend=backend,
-        float32=getattr(trainer.args, "cast_lm_head_to_fp32", False),
+        Options(outputs, temperature, backend, float32=float32),
         stock_references=getattr(trainer.args, "precompute_ref_log_probs", False),
         mixed_precision=trainer.accelerator.mixed_precision != "no",
     )

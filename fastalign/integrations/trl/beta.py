@@ -22,8 +22,8 @@ class ScoreBeta:
     """`DynamicBeta` for a TRL trainer: its `beta` is the base, and its data holds the scores.
 
     Attributes:
-        chosen: The column of the chosen answer's score.
-        rejected: The column of the rejected answer's score.
+        chosen: The field of the chosen answer's score.
+        rejected: The field of the rejected answer's score.
         w: As in `DynamicBeta`.
         k: As in `DynamicBeta`.
         negative: As in `DynamicBeta`.
@@ -55,13 +55,13 @@ class _Collator:
         return {**self.collate(rows), _MARGIN: torch.tensor(margins)}
 
 
-def _score(row: dict[str, Any], column: str) -> float:
-    value: Any = row.get(column)
+def _score(row: dict[str, Any], field: str) -> float:
+    value: Any = row.get(field)
     if isinstance(value, Tensor):
         value = value.item()
     if isinstance(value, str) or not hasattr(value, "__float__") or math.isnan(value):
         raise ValueError(
-            f"Dynamic β needs a number in the column {column!r} of every row, and got {value!r}. "
+            f"Dynamic β needs a number in the field {field!r} of every row, and got {value!r}. "
             "Give an unscored pair two equal scores."
         )
     return float(value)
@@ -115,11 +115,11 @@ def _check(trainer: Any, beta: ScoreBeta) -> None:
     held_out = trainer.eval_dataset
     held_out = held_out.values() if isinstance(held_out, dict) else [held_out]
     for dataset in (trainer.train_dataset, *held_out):
-        columns = getattr(dataset, "column_names", None)  # a stream may not know its columns
-        for column in (beta.chosen, beta.rejected):
-            if columns is not None and column not in columns:
+        fields = getattr(dataset, "column_names", None)  # a stream may not know its fields
+        for field in (beta.chosen, beta.rejected):
+            if fields is not None and field not in fields:
                 raise ValueError(
-                    f"A data set has no column {column!r}, only {columns}. Name the score columns "
+                    f"A data set has no field {field!r}, only {fields}. Name the score fields "
                     "with ScoreBeta(chosen=..., rejected=...)."
                 )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MethodType
 from typing import Any
 
@@ -14,7 +14,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from fastalign.integrations.hf.modules import undisturbed
-from fastalign.integrations.hf.scoring import Request, head_of, repeatable, score
+from fastalign.integrations.hf.scoring import Options, head_of, repeatable, score
 
 SUPPORT_IDS = (
     "fastalign does not normalize log-probs over vLLM's sampling mask (support_ids), which TRL "
@@ -28,15 +28,10 @@ class Settings:
     """How the trainer had set up its own head.
 
     Attributes:
-        outputs: The statistics beside the log-probs.
-        float32: TRL's `cast_lm_head_to_fp32`.
         stock_references: TRL's own head has computed the reference log-probs already.
     """
 
-    outputs: tuple[str, ...]
-    temperature: float
-    backend: str
-    float32: bool
+    options: Options
     stock_references: bool
     mixed_precision: bool
 
@@ -121,19 +116,11 @@ class _Fused:
     def _score(
         self, inputs: dict[str, Any], labels: Tensor, shift: bool
     ) -> tuple[dict[str, Tensor], Any]:
-        settings = self.settings
-        request = Request(
-            labels,
-            settings.outputs,
-            settings.temperature,
-            settings.backend,
-            shift=shift,
-            float32=settings.float32,
-        )
+        options = replace(self.settings.options, shift=shift)
         head = head_of(self.model, self.stock, inputs)
-        values, output = score(self.model, head, self.stock, inputs, request)
+        values, output = score(self.model, head, self.stock, inputs, labels, options)
         # TRL leaves out the first position. Copies, since FSDP2 warns of a view.
-        names = ("logprobs", *settings.outputs)
+        names = ("logprobs", *options.outputs)
         return {name: values[name][:, int(shift) :].clone() for name in names}, output
 
     @torch.compiler.disable

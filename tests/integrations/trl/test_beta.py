@@ -66,7 +66,7 @@ def test_bad_input(tmp_path):
     trainer = make_trainer("DPO", tmp_path)
     with pytest.raises(TypeError, match="ScoreBeta"):
         patch(trainer, beta=0.2)
-    with pytest.raises(ValueError, match="no column 'helpfulness'"):
+    with pytest.raises(ValueError, match="no field 'helpfulness'"):
         patch(trainer, beta=ScoreBeta(chosen="helpfulness"))
     trainer.loss_types = ["sigmoid", "aot"]
     with pytest.raises(NotImplementedError, match="'aot'"):

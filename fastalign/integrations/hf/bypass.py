@@ -5,9 +5,9 @@ the tensors that a module returns. So the log-probs have to reach the loss by wa
 output and then the model's. But on that way the model scales and caps them, as if they were
 logits, and a mixed-precision policy rounds them.
 
-A relay sends a one-element *baton* that way instead. Autograd sees results → baton → ... → results,
-and so runs every wrapper's hooks in the right order, while the values and their gradients are
-handed over directly.
+So a one-element placeholder goes that way instead. Autograd sees results → placeholder → ... →
+results, and runs every wrapper's hooks in the right order, while the values and their gradients
+bypass the rest of the model.
 """
 
 from __future__ import annotations
@@ -20,27 +20,27 @@ from torch import Tensor
 Gradients = list[Tensor | None]
 
 
-class Relay:
+class Bypass:
     def __init__(self) -> None:
         self._values: dict[str, Tensor] = {}
         self._differentiable: list[str] = []
-        # The graph holds this list and not the relay, which would keep the values alive.
+        # The graph holds this list and not the bypass, which would keep the values alive.
         self._gradients: Gradients = []
 
     def send(self, values: dict[str, Tensor], like: Tensor) -> Tensor:
-        """Keep `values`, and return the baton, with the dtype and device of `like`."""
+        """Keep `values`, and return the placeholder, with the dtype and device of `like`."""
         self._values = {name: value.detach() for name, value in values.items()}
         self._differentiable = [name for name, value in values.items() if value.requires_grad]
         attached = (values[name] for name in self._differentiable)
         return _Send.apply(self._gradients, like.dtype, like.device, *attached)
 
     @torch.compiler.disable
-    def receive(self, baton: Tensor) -> dict[str, Tensor]:
-        """The values that were sent, with gradients that pass through `baton`."""
+    def receive(self, placeholder: Tensor) -> dict[str, Tensor]:
+        """The values that were sent, with gradients that pass through `placeholder`."""
         if not self._differentiable:
             return self._values
         detached = [self._values[name] for name in self._differentiable]
-        attached = _Receive.apply(self._gradients, detached, baton)
+        attached = _Receive.apply(self._gradients, detached, placeholder)
         return self._values | dict(zip(self._differentiable, attached, strict=True))
 
 
@@ -62,11 +62,11 @@ class _Send(torch.autograd.Function):
 class _Receive(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, gradients: Gradients, values: list[Tensor], baton: Tensor
+        ctx: Any, gradients: Gradients, values: list[Tensor], placeholder: Tensor
     ) -> tuple[Tensor, ...]:
         # An unused entropy must arrive as None, or its backward pass is paid for.
         ctx.set_materialize_grads(False)
-        ctx.gradients, ctx.zero = gradients, torch.zeros_like(baton)
+        ctx.gradients, ctx.zero = gradients, torch.zeros_like(placeholder)
         return tuple(value.detach() for value in values)
 
     @staticmethod

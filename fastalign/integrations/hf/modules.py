@@ -19,7 +19,8 @@ from fastalign.arguments import FLOAT_DTYPES
 def refusal(model: nn.Module, cause: str) -> NotImplementedError:
     return NotImplementedError(
         f"fastalign cannot score {type(model).__name__} without building its logits: {cause}. "
-        "Call the model yourself and give its logits to fastalign, with shift=True."
+        "You can still call the model yourself and give its logits to fastalign, with shift=True, or "
+        "leave a TRL trainer unpatched."
     )
 
 
@@ -59,17 +60,25 @@ def find_projections(model: PreTrainedModel) -> list[nn.Linear]:
     if head is None:
         raise TypeError(
             f"{type(model).__name__} has no language-model head (get_output_embeddings() is None). "
-            "Load the model with AutoModelForCausalLM."
+            "If this is a backbone or a classifier, load it with AutoModelForCausalLM. For a head "
+            "of your own, use fastalign.LazyLogits(hidden, head.weight)."
         )
     layers = [head]
     if hasattr(head, "modules_to_save"):
         layers = [head.original_module, *head.modules_to_save.values()]
     for layer in layers:
-        if hasattr(layer, "base_layer") or hasattr(layer, "token_adapter"):
+        if hasattr(layer, "token_adapter"):
             raise refusal(
                 model,
-                "its head carries a PEFT adapter (LoRA on the head, or trainable tokens); list "
-                "the head in modules_to_save instead",
+                "PEFT's trainable tokens reach its head. Remove trainable_token_indices, and list "
+                "the embedding and the head in modules_to_save (with ensure_weight_tying=True if "
+                "they are tied)",
+            )
+        if hasattr(layer, "base_layer"):
+            raise refusal(
+                model,
+                "it has an adapter such as LoRA on the head. Move the head from target_modules to "
+                "modules_to_save",
             )
         if not _is_linear(layer):
             name = f"{type(layer).__module__}.{type(layer).__name__}"

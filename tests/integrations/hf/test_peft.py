@@ -41,10 +41,23 @@ def test_prompt_learning(config):
 
 
 @pytest.mark.parametrize(
-    "options", [{"target_modules": ["q_proj", "lm_head"]}, {"trainable_token_indices": [4, 5]}]
+    ("options", "advice"),
+    [
+        ({"target_modules": ["q_proj", "lm_head"]}, "from target_modules to modules_to_save"),
+        ({"trainable_token_indices": [4, 5]}, "Remove trainable_token_indices"),
+        (
+            {"trainable_token_indices": [4, 5], "modules_to_save": ["lm_head"]},
+            "Remove trainable_token_indices",
+        ),
+    ],
 )
 @pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
-def test_an_adapter_on_the_head_is_refused(options):
+def test_an_adapter_on_the_head_is_refused(options, advice):
     model = with_lora(tiny_model("qwen3"), **options)
-    with pytest.raises(NotImplementedError, match=r"LoRA on the head.*modules_to_save"):
+    with pytest.raises(NotImplementedError, match=advice):
         hf.token_logprobs(model, **batch())
+
+
+def test_the_remedy_for_trainable_tokens_works():
+    options = {"modules_to_save": ["embed_tokens", "lm_head"], "ensure_weight_tying": True}
+    assert_matches_forward(with_lora(tiny_model("qwen3"), **options), batch())

@@ -26,7 +26,12 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from fastalign import LazyLogits
-from fastalign.integrations.hf.modules import find_projections, intercepted, refusal, undisturbed
+from fastalign.integrations.hf.modules import (
+    head_intercepted,
+    intercepted,
+    refusal,
+    undisturbed,
+)
 
 _TINY = 2.0**-30
 _SWEEP = 100.0
@@ -79,7 +84,7 @@ def learn_head(model: PreTrainedModel, run: Callable[[], Any]) -> Head:
     try:
         with (
             undisturbed(model),
-            intercepted(find_projections(model), probe.project),
+            head_intercepted(model, probe.project),
             intercepted([model], probe.keep_output),
         ):
             output = run()

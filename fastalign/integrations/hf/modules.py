@@ -99,8 +99,32 @@ def _is_linear(layer: nn.Module) -> bool:
 
 
 @contextmanager
-def intercepted(modules: Sequence[nn.Module], replacement: Callable[..., Any]) -> Iterator[None]:
-    """Run `replacement(module, original_forward, *args, **kwargs)` as each module's forward.
+def head_intercepted(model: PreTrainedModel, project: Callable[..., Any]) -> Iterator[None]:
+    """Run `project(layer, original_forward, hidden)` as the projection to the vocabulary."""
+
+    def by_rows(_: nn.Module, forward: Callable[..., Any], hidden: Any, **kwargs: Any) -> Any:
+        if len(hidden) > 1:
+            raise refusal(
+                model,
+                "with adapter_names, PEFT splits the rows among the copies of a head that is in "
+                "modules_to_save. Score each adapter's rows in their own call, after set_adapter()",
+            )
+        return forward(hidden, **kwargs)
+
+    head = model.get_output_embeddings()
+    copies = [head] if hasattr(head, "_mixed_batch_forward") else []
+    with (
+        intercepted(find_projections(model), project),
+        intercepted(copies, by_rows, "_mixed_batch_forward"),
+    ):
+        yield
+
+
+@contextmanager
+def intercepted(
+    modules: Sequence[nn.Module], replacement: Callable[..., Any], method: str = "forward"
+) -> Iterator[None]:
+    """Run `replacement(module, original_forward, *args, **kwargs)` as each module's `method`.
 
     The modules' hooks still run around it, so FSDP and DeepSpeed have gathered the weights. Other
     threads (one that generates, say) keep the original forward.
@@ -109,9 +133,9 @@ def intercepted(modules: Sequence[nn.Module], replacement: Callable[..., Any]) -
         for module in modules:
             # Accelerate's device hooks are not module hooks: they wrap `_old_forward` in a partial.
             hooked = hasattr(module, "_old_forward") and isinstance(
-                module.forward, functools.partial
+                getattr(module, method), functools.partial
             )
-            name = "_old_forward" if hooked else "forward"
+            name = "_old_forward" if hooked else method
             original = getattr(module, name)
             if name in vars(module):
                 stack.callback(setattr, module, name, original)

@@ -10,7 +10,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fastalign.integrations.hf.head import whole
-from fastalign.integrations.hf.modules import find_projections, intercepted, undisturbed
+from fastalign.integrations.hf.modules import (
+    head_intercepted,
+    undisturbed,
+)
 from fastalign.integrations.hf.scoring import knowledge_of
 
 _LENGTH = 3
@@ -100,6 +103,6 @@ def _second_sequence(
         return logits
 
     input_ids = torch.arange(_LENGTH, device=boundaries["position_ids"].device)[None]
-    with undisturbed(model), intercepted(find_projections(model), project):
+    with undisturbed(model), head_intercepted(model, project):
         call(input_ids=torch.cat([first + input_ids, input_ids], 1), use_cache=False, **boundaries)
     return seen[0]

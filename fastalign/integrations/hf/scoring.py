@@ -17,7 +17,11 @@ from transformers import Cache, PreTrainedModel
 import fastalign
 from fastalign.integrations.hf.bypass import Bypass
 from fastalign.integrations.hf.head import Head, learn_head, local, whole
-from fastalign.integrations.hf.modules import find_projections, intercepted, refusal
+from fastalign.integrations.hf.modules import (
+    find_projections,
+    head_intercepted,
+    refusal,
+)
 
 
 @dataclass(frozen=True)
@@ -103,7 +107,7 @@ def score(
             return DTensor.from_local(placeholder, mesh, [Replicate()] * mesh.ndim)
         return placeholder
 
-    with knowledge_of(model).lock, intercepted(find_projections(model), project):
+    with knowledge_of(model).lock, head_intercepted(model, project):
         output = call(**inputs)
     if calls != 1:
         raise refusal(model, f"its forward called the head {calls} times, not once")

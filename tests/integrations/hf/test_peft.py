@@ -61,3 +61,14 @@ def test_an_adapter_on_the_head_is_refused(options, advice):
 def test_the_remedy_for_trainable_tokens_works():
     options = {"modules_to_save": ["embed_tokens", "lm_head"], "ensure_weight_tying": True}
     assert_matches_forward(with_lora(tiny_model("qwen3"), **options), batch())
+
+
+@pytest.mark.parametrize("names", [["default", "__base__"] * 2, ["default"] * 4])
+def test_an_adapter_for_each_row(names):
+    inputs = batch() | {"adapter_names": names}
+    assert_matches_forward(with_lora(tiny_model()).eval(), inputs)
+    model = with_lora(tiny_model(), modules_to_save=["lm_head"]).eval()
+    for _ in range(2):  # before and after the head is learnt
+        with pytest.raises(NotImplementedError, match=r"adapter_names.*set_adapter"):
+            hf.token_logprobs(model, **inputs)
+        assert_matches_forward(model, {name: value[:1] for name, value in inputs.items()})

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import inspect
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import chain
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.utils import TransformersKwargs
 
 from fastalign import TokenStats
-from fastalign.integrations.hf.modules import find_language_model, without_replication
+from fastalign.integrations.hf.modules import find_language_model, without_replication, wrappers_of
 from fastalign.integrations.hf.packing import check_separation, sequence_starts
 from fastalign.integrations.hf.scoring import Options, head_of, score
 
@@ -104,6 +109,7 @@ def token_stats(
     """
     language_model = find_language_model(model)
     _check_arguments(input_ids, labels, model_kwargs)
+    _warn_of_unknown_keywords(model, language_model, model_kwargs)
     # With a cache, Transformers would not look for packed sequences.
     inputs = {"input_ids": input_ids, "use_cache": False, **model_kwargs}
     starts = sequence_starts(inputs, labels)
@@ -138,8 +144,30 @@ def _check_arguments(input_ids: Tensor | None, labels: Tensor, kwargs: dict[str,
         raise ValueError("input_ids is None and there are no inputs_embeds: give one of them")
 
 
+@torch.compiler.disable
+def _warn_of_unknown_keywords(
+    model: nn.Module, language_model: nn.Module, kwargs: dict[str, Any]
+) -> None:
+    """A Transformers forward takes any keyword, and drops those that it does not know."""
+    unknown = set(kwargs) - {"use_cache", *TransformersKwargs.__annotations__}
+    parts = (part for part in language_model.modules() if isinstance(part, PreTrainedModel))
+    for module in chain(wrappers_of(model, language_model), parts):
+        if not unknown:
+            return
+        unknown -= set(getattr(module, "special_peft_forward_args", ()))
+        for forward in (module.forward, type(module).forward):
+            unknown -= set(inspect.signature(forward).parameters)
+    if unknown:
+        warnings.warn(
+            f"Neither fastalign nor the forward of {type(language_model).__name__} declares "
+            f"{', '.join(sorted(unknown))}, so expect no effect. Check the spelling. To leave "
+            "tokens out, set their labels to -100; of the sampling options, only temperature applies.",
+            stacklevel=2,
+        )
+
+
 def _virtual_tokens(model: nn.Module, language_model: nn.Module) -> int:
-    for wrapper in takewhile(lambda module: module is not language_model, model.modules()):
+    for wrapper in wrappers_of(model, language_model):
         if hasattr(type(wrapper), "active_peft_config"):
             return getattr(wrapper.active_peft_config, "num_virtual_tokens", None) or 0
     return 0

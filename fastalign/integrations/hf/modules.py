@@ -6,6 +6,7 @@ import functools
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from itertools import takewhile
 from typing import Any
 
 import torch
@@ -45,6 +46,10 @@ def find_language_model(model: nn.Module) -> PreTrainedModel:
         f"model must be a Transformers causal LM or wrap one, got {type(model).__name__}. "
         "For other models, use fastalign.LazyLogits(hidden, head.weight)."
     )
+
+
+def wrappers_of(model: nn.Module, language_model: nn.Module) -> list[nn.Module]:
+    return list(takewhile(lambda module: module is not language_model, model.modules()))
 
 
 def without_replication(model: nn.Module) -> nn.Module:

@@ -169,6 +169,22 @@ def test_fsdp2_with_packed_batches(ranks):
     ranks.run(fsdp_packed)
 
 
+def fsdp_with_a_hook_on_one_rank():
+    model, calls = MODELS["plain"](), []
+    expected = own_logprobs(model, **batch())
+    hf.token_logprobs(shard(model, "head"), **batch())
+    model.model.register_forward_hook(lambda *_: calls.append(1))
+    if dist.get_rank() == 0:
+        model.register_forward_hook(lambda *_: None)
+    for _ in range(2):
+        assert_close(hf.token_logprobs(model, **batch()).double(), expected, atol=2e-5, rtol=0)
+    assert len(calls) == 3
+
+
+def test_all_ranks_learn_the_head_again_when_one_has_to(ranks):
+    ranks.run(fsdp_with_a_hook_on_one_rank)
+
+
 def fsdp_head_read_directly():
     model, (mine, _) = shard(MODELS["plain"](), "head"), share_of(global_batch(0))
     logits = fastalign.LazyLogits(torch.randn(2, 9, 16), model.lm_head.weight)

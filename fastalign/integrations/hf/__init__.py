@@ -87,7 +87,7 @@ def token_stats(
     """Run `model`, with `fastalign.token_stats` in place of its head.
 
     The first call for a model runs one more forward, without gradients, to learn and verify what
-    the model does around its head.
+    the model does around its head. So does the first after a change to its config or its hooks.
 
     Args:
         model: A Transformers causal LM, with its wrappers (DDP, FSDP2, DeepSpeed, PEFT) on.

@@ -99,6 +99,9 @@ def learn_head(model: PreTrainedModel, run: Callable[[], Any]) -> Head:
     logits = getattr(output if probe.output is None else probe.output, "logits", None)
     if not isinstance(logits, Tensor):
         raise refusal(model, "its forward returns no `logits`")
+    outer = getattr(output, "logits", None)
+    if isinstance(outer, Tensor) and not _same_to_rounding(outer, logits):
+        logits = outer  # a hook or a wrapper has changed them
     return _fit(model, probe.sent, logits)
 
 

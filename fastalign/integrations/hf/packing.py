@@ -14,7 +14,7 @@ from fastalign.integrations.hf.modules import (
     head_intercepted,
     undisturbed,
 )
-from fastalign.integrations.hf.scoring import knowledge_of
+from fastalign.integrations.hf.verdicts import conditions, verdicts_of
 
 _LENGTH = 3
 
@@ -62,17 +62,19 @@ def _separates(
     model: PreTrainedModel, call: Callable[..., Any], inputs: dict[str, Any], device: torch.device
 ) -> bool:
     """Whether the second of two packed sequences stays as it was when the first is changed."""
-    known = knowledge_of(model)
-    key = model.config._attn_implementation, "seq_idx" in inputs, "cu_seq_lens_q" in inputs
-    with known.lock:
-        if key not in known.separates_sequences:
-            boundaries = _boundaries(inputs, device)
-            one, other = (_second_sequence(model, call, boundaries, first) for first in (5, 8))
-            # Not equality: experts batch their tokens together, which can change the rounding.
-            tolerance = max(1e-4, 2 * torch.finfo(one.dtype).eps)
-            one, other = one.float(), other.float()
-            known.separates_sequences[key] = not (one - other).norm() > tolerance * one.norm()
-        return known.separates_sequences[key]
+    verdicts = verdicts_of(model)
+
+    def probe() -> bool:
+        boundaries = _boundaries(inputs, device)
+        one, other = (_second_sequence(model, call, boundaries, first) for first in (5, 8))
+        # Not equality: experts batch their tokens together, which can change the rounding.
+        tolerance = max(1e-4, 2 * torch.finfo(one.dtype).eps)
+        one, other = one.float(), other.float()
+        return not (one - other).norm() > tolerance * one.norm()
+
+    with verdicts.lock:
+        key = conditions(model, [model]), "seq_idx" in inputs, "cu_seq_lens_q" in inputs
+        return bool(verdicts.get(model, key, probe))
 
 
 def _boundaries(inputs: dict[str, Any], device: torch.device) -> dict[str, Any]:

@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, fields
 from typing import Any
-from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -18,10 +16,11 @@ import fastalign
 from fastalign.integrations.hf.bypass import Bypass
 from fastalign.integrations.hf.head import Head, learn_head, local, whole
 from fastalign.integrations.hf.modules import (
-    find_projections,
     head_intercepted,
     refusal,
+    wrappers_of,
 )
+from fastalign.integrations.hf.verdicts import conditions, hooks_of, verdicts_of
 
 
 @dataclass(frozen=True)
@@ -39,33 +38,30 @@ class Options:
     """Project in float32 whatever the dtypes and autocast say."""
 
 
-@dataclass
-class Knowledge:
-    """What has been learnt about one model. It is kept off the model, which may get pickled."""
-
-    lock: threading.RLock = field(default_factory=threading.RLock)
-    heads: dict[Hashable, Head] = field(default_factory=dict)
-    separates_sequences: dict[Hashable, bool] = field(default_factory=dict)
-
-
-_knowledge: WeakKeyDictionary[nn.Module, Knowledge] = WeakKeyDictionary()
-
-
-@torch.compiler.disable
-def knowledge_of(model: PreTrainedModel) -> Knowledge:
-    return _knowledge.setdefault(model, Knowledge())
-
-
 @torch.compiler.disable
 def head_of(model: PreTrainedModel, call: Callable[..., Any], inputs: dict[str, Any]) -> Head:
-    """The model's head, learnt from `call(**inputs)` on first use."""
-    known = knowledge_of(model)
-    # Inference mode hides trainable parameters, so what it shows does not carry over to training.
-    key = find_projections(model)[0].out_features, torch.is_inference_mode_enabled()
-    with known.lock:
-        if key not in known.heads:
-            known.heads[key] = learn_head(model, lambda: call(**repeatable(inputs)))
-        return known.heads[key]
+    """The model's head, learnt from `call(**inputs)` whenever something around it has changed."""
+    backbone = model.base_model
+    around = [
+        model,
+        *(m for child in model.children() if child is not backbone for m in child.modules()),
+    ]
+    # TRL calls a bare forward, which no hook of the model or of a wrapper surrounds.
+    wrappers = wrappers_of(call, model) if isinstance(call, nn.Module) else None
+    verdicts = verdicts_of(model)
+    with verdicts.lock:
+        key = (
+            conditions(model, [*around, backbone]),
+            hooks_of(around[1:] if wrappers is None else wrappers + around),
+            tuple(map(type, wrappers or ())),
+            # Inference mode hides trainable parameters.
+            torch.is_inference_mode_enabled(),
+        )
+        head = verdicts.get(
+            model, key, lambda: learn_head(model, lambda: call(**repeatable(inputs)))
+        )
+    assert head is not None
+    return head
 
 
 def repeatable(inputs: dict[str, Any]) -> dict[str, Any]:
@@ -107,7 +103,7 @@ def score(
             return DTensor.from_local(placeholder, mesh, [Replicate()] * mesh.ndim)
         return placeholder
 
-    with knowledge_of(model).lock, head_intercepted(model, project):
+    with verdicts_of(model).lock, head_intercepted(model, project):
         output = call(**inputs)
     if calls != 1:
         raise refusal(model, f"its forward called the head {calls} times, not once")

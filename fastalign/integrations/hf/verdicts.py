@@ -1,0 +1,92 @@
+"""Keeping what a probe found out about a model, for as long as its conditions hold."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from transformers import PreTrainedModel
+
+Verdict = TypeVar("Verdict")
+
+_KEPT = 16
+# Beside floats and copies of config fields. Any other integer may be a counter of steps.
+_SETTINGS = ("out_features", "_active_adapter", "_disable_adapters")
+
+
+class Verdicts:
+    """One model's verdicts. They are kept off the model, which may get copied or pickled."""
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.found: dict[Hashable, Any] = {}
+
+    def get(
+        self, model: nn.Module, key: Hashable, probe: Callable[[], Verdict], needed: bool = True
+    ) -> Verdict | None:
+        """What `probe()` gave under `key`. Unless it is `needed`, that may be None."""
+        if _on_any_rank(model, needed and key not in self.found):
+            self.found[key] = probe()
+            if len(self.found) > _KEPT:
+                del self.found[next(iter(self.found))]
+        return self.found.get(key)
+
+
+_verdicts: WeakKeyDictionary[nn.Module, Verdicts] = WeakKeyDictionary()
+
+
+@torch.compiler.disable
+def verdicts_of(model: PreTrainedModel) -> Verdicts:
+    return _verdicts.setdefault(model, Verdicts())
+
+
+def conditions(model: PreTrainedModel, modules: Iterable[nn.Module]) -> tuple[Hashable, ...]:
+    """The config of `model`, and the identity, forward and settings of each of `modules`."""
+    config = {**vars(model.config), **vars(model.config.get_text_config())}
+    named = {*config, *_SETTINGS}
+    found: list[Hashable] = [*_plain_values(vars(model.config)), *_plain_values(config)]
+    for module in modules:
+        own = {**vars(module), **module._parameters, **module._buffers}
+        settings = {
+            name: x for name, x in own.items() if name in named or isinstance(x, float | Tensor)
+        }
+        found += id(module), id(own.get("forward")), *_plain_values(settings)
+    return tuple(found)
+
+
+def hooks_of(modules: Iterable[nn.Module], kind: str = "_forward_hooks") -> tuple[int, ...]:
+    """The ids of the hooks of one kind that act on `modules`. An id is never used twice."""
+    everywhere = getattr(nn.modules.module, f"_global{kind}")
+    return *everywhere, *(hook for module in modules for hook in getattr(module, kind))
+
+
+def _plain_values(values: dict[str, Any]) -> Iterator[Hashable]:
+    for name, value in values.items():
+        if type(value) in (Tensor, nn.Parameter):
+            if value.numel() == 1 and not value.is_meta:
+                yield name, repr(value.item()), value.requires_grad
+        elif isinstance(value, int | float | str | list):
+            yield name, repr(value)
+
+
+def _on_any_rank(model: nn.Module, flag: bool) -> bool:
+    """A sharded model's forward is a collective, so one rank cannot run a probe alone."""
+    for parameter in model.parameters() if dist.is_available() and dist.is_initialized() else ():
+        if isinstance(parameter, DTensor):
+            groups = parameter.device_mesh.get_all_groups()
+        elif hasattr(parameter, "ds_process_group"):
+            groups = [parameter.ds_process_group]
+        else:
+            continue
+        for group in groups:
+            flags = [False] * dist.get_world_size(group)
+            dist.all_gather_object(flags, flag, group)
+            flag = any(flags)
+        break
+    return flag

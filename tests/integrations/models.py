@@ -98,6 +98,20 @@ def tiny_vision_model():
     return _peaked(AutoModelForImageTextToText.from_config(config))
 
 
+def tiny_multimodal_rotary_model():
+    """Qwen2.5-VL, whose rotary positions have three axes."""
+    rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 1, 1]}
+    text = {name: size for name, size in _SIZES.items() if name != "head_dim"}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2}
+    config = AutoConfig.for_model(
+        "qwen2_5_vl",
+        text_config=text | {"rope_parameters": rope},
+        vision_config=vision | {"out_hidden_size": 16, "patch_size": 2},
+    )
+    torch.manual_seed(0)
+    return _peaked(AutoModelForImageTextToText.from_config(config))
+
+
 def with_lora(model, **options):
     options = {"target_modules": ["q_proj", "v_proj"], "init_lora_weights": False} | options
     return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=2, **options))

@@ -16,8 +16,9 @@ from transformers.utils import TransformersKwargs
 
 from fastalign import TokenStats
 from fastalign.integrations.hf.modules import find_language_model, without_replication, wrappers_of
-from fastalign.integrations.hf.packing import check_separation, sequence_starts
+from fastalign.integrations.hf.packing import find_packing
 from fastalign.integrations.hf.scoring import Options, head_of, score
+from fastalign.integrations.hf.separation import check_separation
 
 __all__ = ["ModelStats", "token_logprobs", "token_stats"]
 
@@ -98,7 +99,7 @@ def token_stats(
         backend: As in `fastalign.token_stats`.
         cache_bytes: As in `LazyLogits`.
         **model_kwargs: For the model's forward: `attention_mask`, `pixel_values` and so on. For a
-            packed batch, `position_ids` that restart and no `attention_mask`.
+            packed batch, `position_ids` that restart, with no mask or a block-diagonal one.
 
     Returns:
         Statistics that line up with `labels`, so a loss takes them with `shift=True`. Ignored
@@ -112,17 +113,15 @@ def token_stats(
     _warn_of_unknown_keywords(model, language_model, model_kwargs)
     # With a cache, Transformers would not look for packed sequences.
     inputs = {"input_ids": input_ids, "use_cache": False, **model_kwargs}
-    starts = sequence_starts(inputs, labels)
+    packing = find_packing(inputs, labels)
     alone = without_replication(model)
     head = head_of(language_model, alone, inputs)
-    if starts is not None:
-        check_separation(language_model, alone, inputs, starts)
-        labels = labels.masked_fill(starts, -100)
+    check_separation(language_model, alone, inputs, packing)
     virtual = _virtual_tokens(model, language_model)
     options = Options(
         outputs, temperature, backend, cache_bytes=cache_bytes, virtual_tokens=virtual
     )
-    values, output = score(language_model, head, model, inputs, labels, options)
+    values, output = score(language_model, head, model, inputs, packing.labels, options)
     return ModelStats(
         **values,
         aux_loss=getattr(output, "aux_loss", None),

@@ -1,110 +1,135 @@
-"""Packed batches: several sequences in one row, told apart by `position_ids` that restart."""
+"""Reading where sequences start from a model's inputs, when a row may hold several."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import PreTrainedModel
+import torch.nn.functional as F
+from torch import Tensor
 
-from fastalign.integrations.hf.head import whole
-from fastalign.integrations.hf.modules import (
-    head_intercepted,
-    undisturbed,
-)
-from fastalign.integrations.hf.verdicts import conditions, verdicts_of
-
-_LENGTH = 3
+# An additive mask hides a token with anything from -1e4 to -inf.
+_HIDDEN = -1e3
 
 
-def sequence_starts(inputs: dict[str, Any], labels: Tensor) -> Tensor | None:
-    """`[B, T]`, true where `position_ids` restart. None if there are no `position_ids`."""
-    positions = inputs.get("position_ids")
-    if positions is not None and positions.dim() == 3:
-        # Multimodal rotary positions have three rows, and a fourth on top for plain text order.
-        positions = positions[0] if len(positions) == 4 else None
-    if positions is None:
-        return None
-    if positions.dim() != 2 or positions.shape not in (labels.shape, (1, labels.shape[1])):
-        raise ValueError(
-            f"position_ids have shape {tuple(positions.shape)}, but labels {tuple(labels.shape)}"
-        )
-    starts = positions.diff(prepend=positions[:, :1] - 1) <= 0
-    return starts.to(labels.device).expand_as(labels)
+@dataclass(frozen=True)
+class Packing:
+    """Where the sequences of `[B, T]` labels lie.
+
+    Attributes:
+        labels: With -100 at each sequence's first position, which nothing before it predicts.
+        starts: `[B, T]`, true where a sequence follows another in its row. None if no label is
+            live after such a place, so that nothing has to be kept apart.
+    """
+
+    labels: Tensor
+    starts: Tensor | None = None
+
+    def offsets(self) -> Tensor | None:
+        """`cu_seqlens` over the flattened labels, if some row has two sequences with live labels."""
+        if self.starts is None:
+            return None
+        live = self.labels != -100
+        live[:, 0] = False
+        # Unmasked padding shows as a run of one-token sequences, or as a row's unlabelled end.
+        opens = F.pad(self.starts[:, 1:], (1, 0), value=True)
+        single = opens & opens.roll(-1, 1)
+        padding = single & (F.pad(single[:, :-1], (1, 0), value=True) | single.roll(-1, 1))
+        opens = opens & ~padding & _from_here_on(live)
+        if not (opens & (live.cumsum(1) > 0)).any():
+            return None
+        opens &= opens.cumsum(1) > 1
+        opens[:, 0] = True
+        return F.pad(opens.flatten(), (0, 1), value=True).nonzero()[:, 0]
 
 
 @torch.compiler.disable
-def check_separation(
-    model: PreTrainedModel, call: Callable[..., Any], inputs: dict[str, Any], starts: Tensor
-) -> None:
-    """Refuse a packed batch whose sequences would see each other."""
-    mask = inputs.get("attention_mask")
-    if mask is None:
-        # Asked even of a batch that holds one sequence: under FSDP every rank has to run it.
-        if not _separates(model, call, inputs, starts.device) and starts.any():
-            raise ValueError(
-                f"position_ids restart, but {type(model).__name__} lets a packed sequence see the "
-                "one before it. Pad the batch instead, or pass the boundaries as the model wants "
-                "them (seq_idx, cu_seq_lens_q)."
-            )
-    elif isinstance(mask, Tensor) and mask.shape == starts.shape:
-        real = mask.to(starts.device) != 0
-        if (starts & real & (real.cumsum(-1) > 1)).any():
-            raise ValueError(
-                "position_ids restart within a row, but there is also an attention_mask, with "
-                "which Transformers lets packed sequences see each other. Drop the attention_mask."
-            )
+def find_packing(inputs: dict[str, Any], labels: Tensor) -> Packing:
+    """Read the positions, mask and boundaries in `inputs`. Refuse a mask that joins sequences."""
+    mask, positions = inputs.get("attention_mask"), _positions(inputs, labels)
+    sees = _visibility(mask, labels)
+    bounds = _stated_starts(inputs, labels) if mask is None or sees is not None else None
+    if positions is None and sees is None and bounds is None:
+        return Packing(labels)
+
+    padded = isinstance(mask, Tensor) and mask.shape == labels.shape
+    real = torch.ones_like(labels, dtype=torch.bool)
+    if sees is not None:
+        real = sees.diagonal(0, 1, 2)
+    elif padded:
+        real = inputs["attention_mask"].to(labels.device) != 0
+    index = torch.arange(labels.shape[1], device=labels.device)
+    previous = F.pad(torch.where(real, index, -1).cummax(1).values, (1, 0), value=-1)[:, :-1]
+    follows, previous = previous >= 0, previous.clamp(min=0)
+
+    starts = ignored = torch.zeros_like(real)
+    if positions is not None:
+        order = positions.amax(0)
+        # An image repeats and rewinds its rotary positions, so beside one only 0 is a restart.
+        clear = (order == 0) | (positions == order).all(0).all(1, keepdim=True)
+        starts = clear & (order <= order.gather(1, previous))
+        ignored = clear & (order.diff(prepend=order[:, :1] - 1) <= 0)
+    if sees is not None:
+        starts = starts | ~sees.tril(-1).any(2)
+    starts = (starts if bounds is None else starts | bounds) & real & follows
+    # Padding in the middle of a row's only sequence does not restart it.
+    within = follows & _from_here_on(real) & ~starts.any(1, keepdim=True)
+    labels = labels.masked_fill(starts | (ignored & ~within), -100)
+
+    starts_that_count = starts & _from_here_on(labels != -100)
+    if not starts_that_count.any():
+        return Packing(labels)
+    if padded:
+        raise ValueError(
+            "position_ids restart within a row, but there is also a 2-D attention_mask, with which "
+            "Transformers lets packed sequences see each other. Drop the attention_mask, and put "
+            "any padding at the end of its row, with labels of -100."
+        )
+    if sees is not None and (starts_that_count & sees.gather(2, previous[..., None])[..., 0]).any():
+        raise ValueError(
+            "The batch is packed, but its 4-D attention_mask lets a sequence see the one before "
+            "it. Make the mask block-diagonal: bool, or additive with a large negative number."
+        )
+    return Packing(labels, starts)
 
 
-def _separates(
-    model: PreTrainedModel, call: Callable[..., Any], inputs: dict[str, Any], device: torch.device
-) -> bool:
-    """Whether the second of two packed sequences stays as it was when the first is changed."""
-    verdicts = verdicts_of(model)
-
-    def probe() -> bool:
-        boundaries = _boundaries(inputs, device)
-        one, other = (_second_sequence(model, call, boundaries, first) for first in (5, 8))
-        # Not equality: experts batch their tokens together, which can change the rounding.
-        tolerance = max(1e-4, 2 * torch.finfo(one.dtype).eps)
-        one, other = one.float(), other.float()
-        return not (one - other).norm() > tolerance * one.norm()
-
-    with verdicts.lock:
-        key = conditions(model, [model]), "seq_idx" in inputs, "cu_seq_lens_q" in inputs
-        return bool(verdicts.get(model, key, probe))
+def _from_here_on(flags: Tensor) -> Tensor:
+    """Whether a flag is set at each position or after it."""
+    return flags.flip(1).cumsum(1).flip(1) > 0
 
 
-def _boundaries(inputs: dict[str, Any], device: torch.device) -> dict[str, Any]:
-    """Two sequences of `_LENGTH`, described in each of the ways that `inputs` uses."""
-    index = torch.arange(2 * _LENGTH, device=device)[None]
-    edges = torch.tensor([0, _LENGTH, 2 * _LENGTH], dtype=torch.int32, device=device)
-    positions = index % _LENGTH
-    described = {
-        "position_ids": positions.expand(*inputs["position_ids"].shape[:-2], -1, -1),
-        "seq_idx": (index // _LENGTH).int(),
-        "cu_seq_lens_q": edges,
-        "cu_seq_lens_k": edges,
-        "max_length_q": _LENGTH,
-        "max_length_k": _LENGTH,
-    }
-    return {name: value for name, value in described.items() if name in inputs}
+def _positions(inputs: dict[str, Any], labels: Tensor) -> Tensor | None:
+    """`[axes, B, T]`: one axis of text order, or the three of multimodal rotary positions."""
+    given = inputs.get("position_ids")
+    if given is None:
+        return None
+    # With four axes, the first is plain text order.
+    positions = given[None] if given.dim() != 3 else given[:1] if len(given) == 4 else given
+    if positions.shape[1:] in (labels.shape, (1, labels.shape[1])):
+        return positions.to(labels.device).expand(-1, *labels.shape)
+    if given.dim() == 3 and len(given) != 4:
+        return None  # a layout of the model's own
+    raise ValueError(
+        f"position_ids have shape {tuple(given.shape)}, but labels {tuple(labels.shape)}"
+    )
 
 
-def _second_sequence(
-    model: PreTrainedModel, call: Callable[..., Any], boundaries: dict[str, Any], first: int
-) -> Tensor:
-    """The second sequence's hidden states, in the dtype of the head's matmul."""
-    seen = []
+def _visibility(mask: Any, labels: Tensor) -> Tensor | None:
+    """`[B, T, T]`: whether each token attends to each other one, if a 4-D mask says."""
+    mask = mask.get("full_attention") if isinstance(mask, dict) else mask
+    if not isinstance(mask, Tensor) or mask.shape[2:] != (labels.shape[1],) * 2:
+        return None
+    sees = mask[:, 0] > _HIDDEN if mask.is_floating_point() else mask[:, 0] != 0
+    return sees.to(labels.device).expand(len(labels), -1, -1)
 
-    def project(layer: nn.Linear, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
-        logits = forward(hidden)
-        seen.append(whole(hidden)[:, -_LENGTH:].to(logits.dtype))
-        return logits
 
-    input_ids = torch.arange(_LENGTH, device=boundaries["position_ids"].device)[None]
-    with undisturbed(model), head_intercepted(model, project):
-        call(input_ids=torch.cat([first + input_ids, input_ids], 1), use_cache=False, **boundaries)
-    return seen[0]
+def _stated_starts(inputs: dict[str, Any], labels: Tensor) -> Tensor | None:
+    """`[B, T]`: the boundaries that recurrent layers and flash attention are given."""
+    owner, offsets = inputs.get("seq_idx"), inputs.get("cu_seq_lens_q")
+    if owner is not None and owner.shape == labels.shape:
+        return (owner.diff(prepend=owner[:, :1]) != 0).to(labels.device)
+    if offsets is None:
+        return None
+    index = torch.arange(labels.numel(), device=labels.device).view_as(labels)
+    return torch.isin(index, offsets.to(index))

@@ -10,6 +10,7 @@ from tests.integrations.models import (
     gradients,
     own_logprobs,
     tiny_model,
+    tiny_multimodal_rotary_model,
     uneven_sum,
     with_lora,
 )
@@ -17,6 +18,17 @@ from tests.integrations.models import (
 LENGTHS = [7, 2, 1, 4]
 POSITIONS = torch.cat([torch.arange(length) for length in LENGTHS])[None]
 TOKENS = batch(rows=1, length=sum(LENGTHS))["input_ids"]
+OWNER = (POSITIONS == 0).cumsum(1)
+BLOCKS = (OWNER.T == OWNER).tril()[None, None]
+ADDITIVE = torch.where(BLOCKS, 0, torch.finfo().min)
+MIXES = "lets a packed sequence see the one before it"
+
+
+def assert_each_as_alone(model, **boundaries):
+    got = hf.token_logprobs(model, TOKENS, TOKENS, **boundaries)
+    expected = torch.cat([own_logprobs(model, ids, ids) for ids in TOKENS.split(LENGTHS, 1)], 1)
+    assert_close(got.double(), expected, atol=2e-5, rtol=0)
+    assert_same_gradients(gradients(model, uneven_sum(got)), gradients(model, uneven_sum(expected)))
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
@@ -24,16 +36,13 @@ TOKENS = batch(rows=1, length=sum(LENGTHS))["input_ids"]
 def test_packed_equals_each_sequence_alone(family, attention):
     model = with_lora(tiny_model()) if family == "lora" else tiny_model(family)
     model.set_attn_implementation(attention)
-    got = hf.token_logprobs(model, TOKENS, TOKENS, position_ids=POSITIONS)
-    expected = torch.cat([own_logprobs(model, ids, ids) for ids in TOKENS.split(LENGTHS, 1)], 1)
-    assert_close(got.double(), expected, atol=2e-5, rtol=0)
-    assert_same_gradients(gradients(model, uneven_sum(got)), gradients(model, uneven_sum(expected)))
+    assert_each_as_alone(model, position_ids=POSITIONS)
 
 
 @pytest.mark.parametrize("family", ["mamba", "recurrent_gemma"])
 def test_a_model_that_mixes_packed_sequences_is_refused(family):
     model = tiny_model(family)
-    with pytest.raises(ValueError, match="lets a packed sequence see the one before it"):
+    with pytest.raises(ValueError, match=MIXES):
         hf.token_logprobs(model, TOKENS, TOKENS, position_ids=POSITIONS)
     unpacked = torch.arange(TOKENS.shape[1])[None]
     assert_matches_forward(model, {"input_ids": TOKENS, "labels": TOKENS, "position_ids": unpacked})
@@ -59,3 +68,85 @@ def test_positions_of_another_shape():
         ValueError, match=r"position_ids have shape \(1, 13\), but labels \(1, 14\)"
     ):
         hf.token_logprobs(tiny_model(), TOKENS, TOKENS, position_ids=POSITIONS[:, 1:])
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_each_form_of_multimodal_positions_has_its_own_verdict(order):
+    model = tiny_multimodal_rotary_model()
+    for positions in [POSITIONS.expand(4, 1, -1), POSITIONS.expand(3, 1, -1), POSITIONS][::order]:
+        if len(positions) == 4:
+            assert_each_as_alone(model, position_ids=positions)
+        else:
+            with pytest.raises(ValueError, match=rf"{MIXES}.*\[4, B, T\]"):
+                hf.token_logprobs(model, TOKENS, TOKENS, position_ids=positions)
+    assert_each_as_alone(model, position_ids=POSITIONS.expand(3, 1, -1), attention_mask=BLOCKS)
+
+
+def test_an_image_is_not_packing():
+    # Two words, two frames of 2 × 2 patches at one time, and four words.
+    frames = torch.tensor([[2, 2, 2, 2], [2, 2, 3, 3], [2, 3, 2, 3]]).repeat(1, 2)
+    words = torch.tensor([0, 1, 4, 5, 6, 7]).expand(3, -1)
+    positions = torch.cat([words[:, :2], frames, words[:, 2:]], 1)[:, None]
+    model, inputs = tiny_multimodal_rotary_model(), {"input_ids": TOKENS, "labels": TOKENS}
+    assert_matches_forward(model, inputs | {"position_ids": positions})
+    with pytest.raises(ValueError, match=MIXES):
+        hf.token_logprobs(model, *[TOKENS.repeat(1, 2)] * 2, position_ids=positions.repeat(1, 1, 2))
+
+
+@pytest.mark.parametrize("positions", [POSITIONS, None], ids=["restarts", "no positions"])
+@pytest.mark.parametrize("mask", [BLOCKS, ADDITIVE], ids=["bool", "additive"])
+def test_a_block_diagonal_mask(mask, positions):
+    boundaries = {"attention_mask": mask, "position_ids": positions}
+    assert_each_as_alone(tiny_model(), **boundaries)
+    with pytest.raises(ValueError, match=MIXES):
+        hf.token_logprobs(tiny_model("falcon_h1"), TOKENS, TOKENS, **boundaries)
+
+
+def test_a_mask_for_each_kind_of_layer():
+    masks = dict.fromkeys(["full_attention", "sliding_attention"], ADDITIVE)
+    assert_each_as_alone(tiny_model("gemma2"), attention_mask=masks)
+
+
+def test_a_causal_mask_would_join_the_sequences():
+    inputs = {
+        "input_ids": TOKENS,
+        "labels": TOKENS,
+        "attention_mask": BLOCKS.clone().fill_(1).tril(),
+    }
+    assert_matches_forward(tiny_model("falcon_h1"), inputs)
+    with pytest.raises(ValueError, match="Make the mask block-diagonal"):
+        hf.token_logprobs(tiny_model(), **inputs, position_ids=POSITIONS)
+
+
+@pytest.mark.parametrize(
+    "boundaries", [{"seq_idx": OWNER.int()}, {"cu_seq_lens_q": torch.tensor([0, 7, 9, 10, 14])}]
+)
+def test_boundaries_that_the_model_ignores(boundaries):
+    with pytest.raises(ValueError, match=f"{MIXES}.*position_ids that restart"):
+        hf.token_logprobs(tiny_model(), TOKENS, TOKENS, **boundaries)
+
+
+def test_separation_is_checked_again_after_a_hook():
+    model = tiny_model()
+    assert_each_as_alone(model, position_ids=POSITIONS)
+    hook = model.model.register_forward_pre_hook(
+        lambda module, args, kwargs: (args, kwargs | {"position_ids": None}), with_kwargs=True
+    )
+    with hook, pytest.raises(ValueError, match=MIXES):
+        hf.token_logprobs(model, TOKENS, TOKENS, position_ids=POSITIONS)
+    assert_each_as_alone(model, position_ids=POSITIONS)
+
+
+@pytest.mark.parametrize("filler", [None, 0, 1, 50])
+def test_padding_in_the_middle_is_not_packing(filler):
+    mask, ids = torch.tensor([[1, 1, 0, 0, 1, 1, 1]]), TOKENS[:, :7]
+    positions = mask.cumsum(1) - mask
+    positions = positions if filler is None else positions.masked_fill(mask == 0, filler)
+    inputs = {"input_ids": ids, "labels": ids, "attention_mask": mask, "position_ids": positions}
+    assert_matches_forward(tiny_model(), inputs)
+
+
+def test_unmasked_padding_at_the_end_needs_no_separation():
+    inputs = batch()
+    mask = inputs.pop("attention_mask")
+    assert_matches_forward(tiny_model("mamba"), inputs | {"position_ids": torch.arange(9) * mask})

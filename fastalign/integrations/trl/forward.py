@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -44,9 +45,17 @@ def use_fastalign_head(model: PreTrainedModel, settings: Settings) -> Iterator[N
     # `generate` checks its keywords against this signature.
     @functools.wraps(type(model).forward)
     def forward(self: PreTrainedModel, *args: Any, **kwargs: Any) -> Any:
-        if active and kwargs.pop("fused_lm_head", False):
-            return fused(*args, **kwargs)
-        return stock(*args, **kwargs)
+        if self is model:
+            if active and kwargs.pop("fused_lm_head", False):
+                return fused(*args, **kwargs)
+            return stock(*args, **kwargs)
+        # A deep copy shares this function, and TRL's plain forward is bound to the original too.
+        plain = MethodType(type(self).forward, self)
+        if not kwargs.pop("fused_lm_head", False):
+            return plain(*args, **kwargs)
+        if not active:
+            return copy.deepcopy(stock, {id(model): self})(*args, fused_lm_head=True, **kwargs)
+        return _Fused(self, plain, replace(settings, stock_references=False))(*args, **kwargs)
 
     model.forward = ours = MethodType(forward, model)
     try:

@@ -1,3 +1,6 @@
+import copy
+import math
+import pickle
 from types import SimpleNamespace
 
 import peft
@@ -6,8 +9,10 @@ import torch
 import trl
 from torch.testing import assert_close
 
+from fastalign.integrations import hf
 from fastalign.integrations.trl import ScoreBeta, patch, unpatch
 from tests.integrations.models import (
+    VOCAB,
     Graphs,
     Operators,
     assert_same_gradients,
@@ -148,6 +153,36 @@ def test_unpatch_after_training(bf16, tmp_path):
     assert ours_ran() == 0
     patch(trainer)
     assert ours_ran() == 2
+
+
+def assert_uniform(logprobs, labels):
+    live = logprobs[labels[:, -logprobs.shape[1] :] != -100]
+    assert_close(live, torch.full_like(live, -math.log(VOCAB)))
+
+
+@pytest.mark.parametrize("name", ["model", "ref_model"])
+def test_a_copy_uses_its_own_weights(name, tmp_path):
+    trainer, inputs = patch(make_trainer("DPO", tmp_path)), batch()
+    model = getattr(trainer, name)
+    before = model(**inputs, fused_lm_head=True).log_probs
+    twin, loaded = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
+    for other in (twin, loaded):
+        other.lm_head.weight.data.zero_()
+        assert_uniform(own_logprobs(other, **inputs), inputs["labels"])
+        assert_uniform(hf.token_logprobs(other, **inputs), inputs["labels"])
+    assert_uniform(twin(**inputs, fused_lm_head=True).log_probs, inputs["labels"])
+    assert_close(model(**inputs, fused_lm_head=True).log_probs, before)
+    unpatch(trainer)
+    assert_uniform(twin(**inputs, fused_lm_head=True).log_probs, inputs["labels"])
+
+
+def test_both_models_follow_a_change_of_config(tmp_path):
+    trainer, inputs = patch(make_trainer("DPO", tmp_path, tiny_model("gemma2"))), batch()
+    for model in (trainer.model, trainer.ref_model):
+        model(**inputs, fused_lm_head=True)
+        model.config.final_logit_softcapping = 1.5
+        got = model(**inputs, fused_lm_head=True).log_probs
+        assert_close(got.double(), own_logprobs(model, **inputs)[:, 1:], atol=2e-5, rtol=0)
 
 
 def test_refusals_name_their_cause_and_change_nothing(tmp_path, monkeypatch):

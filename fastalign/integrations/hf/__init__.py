@@ -160,7 +160,7 @@ def _warn_of_unknown_keywords(
         warnings.warn(
             f"Neither fastalign nor the forward of {type(language_model).__name__} declares "
             f"{', '.join(sorted(unknown))}, so expect no effect. Check the spelling. To leave "
-            "tokens out, set their labels to -100; of the sampling options, only temperature applies.",
+            "tokens out, set their labels to -100. Sampling filters such as top_p never apply.",
             stacklevel=2,
         )
 

@@ -20,8 +20,8 @@ from fastalign.arguments import FLOAT_DTYPES
 def refusal(model: nn.Module, cause: str) -> NotImplementedError:
     return NotImplementedError(
         f"fastalign cannot score {type(model).__name__} without building its logits: {cause}. "
-        "You can still call the model yourself and give its logits to fastalign, with shift=True, or "
-        "leave a TRL trainer unpatched."
+        "You can still call the model yourself and give its logits to fastalign, with shift=True, "
+        "or leave a TRL trainer unpatched."
     )
 
 

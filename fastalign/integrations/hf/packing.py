@@ -27,7 +27,7 @@ class Packing:
     starts: Tensor | None = None
 
     def offsets(self) -> Tensor | None:
-        """`cu_seqlens` over the flattened labels, if some row has two sequences with live labels."""
+        """`cu_seqlens` over the flattened labels, if a row has two sequences with live labels."""
         if self.starts is None:
             return None
         live = self.labels != -100

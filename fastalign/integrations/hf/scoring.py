@@ -16,6 +16,7 @@ import fastalign
 from fastalign.integrations.hf.bypass import Bypass
 from fastalign.integrations.hf.head import Head, learn_head, local, whole
 from fastalign.integrations.hf.modules import (
+    find_projections,
     head_intercepted,
     refusal,
     wrappers_of,
@@ -41,6 +42,7 @@ class Options:
 @torch.compiler.disable
 def head_of(model: PreTrainedModel, call: Callable[..., Any], inputs: dict[str, Any]) -> Head:
     """The model's head, learnt from `call(**inputs)` whenever something around it has changed."""
+    find_projections(model)  # refuses a head that cannot be probed
     backbone = model.base_model
     around = [
         model,

@@ -52,11 +52,9 @@ def conditions(model: PreTrainedModel, modules: Iterable[nn.Module]) -> tuple[Ha
     named = {*config, *_SETTINGS}
     found: list[Hashable] = [*_plain_values(vars(model.config)), *_plain_values(config)]
     for module in modules:
-        own = {**vars(module), **module._parameters, **module._buffers}
-        settings = {
-            name: x for name, x in own.items() if name in named or isinstance(x, float | Tensor)
-        }
-        found += id(module), id(own.get("forward")), *_plain_values(settings)
+        own = {name: x for name, x in vars(module).items() if name in named or isinstance(x, float)}
+        settings = {**own, **module._parameters, **module._buffers}
+        found += id(module), id(vars(module).get("forward")), *_plain_values(settings)
     return tuple(found)
 
 

@@ -67,3 +67,12 @@ def test_a_scale_in_a_tensor_changes_and_then_trains():
     model.logit_scale.requires_grad_()
     with pytest.raises(NotImplementedError, match="trainable parameter"):
         hf.token_logprobs(model, **batch())
+
+
+def test_a_result_that_the_model_stores_is_no_change():
+    model, forwards = tiny_model(), []
+    model.model.register_forward_hook(lambda *_: forwards.append(1))
+    for step in range(3):
+        model.steps, model.model.rope_deltas = step, torch.tensor([[step]])
+        hf.token_logprobs(model, **batch())
+    assert len(forwards) == 4

@@ -69,6 +69,13 @@ def test_a_position_without_a_label_keeps_its_entropy():
     assert_close(got, (logprobs * (labels != -100).flatten(), entropy))
 
 
+def test_results_can_be_changed_in_place():
+    hidden, weight, labels = problem()
+    expected = objective(*(3 * x for x in linear_cross_entropy(hidden, weight, labels)))
+    got = objective(*(x.mul_(3) for x in linear_cross_entropy(hidden, weight, labels)))
+    assert_close(*(torch.autograd.grad(x, (hidden, weight)) for x in (got, expected)))
+
+
 def test_bad_input():
     hidden, weight, labels = problem()
     with pytest.raises(ValueError, match="reduction"):

@@ -19,6 +19,7 @@ from fastalign.integrations.hf.modules import find_language_model, without_repli
 from fastalign.integrations.hf.packing import find_packing
 from fastalign.integrations.hf.scoring import Options, head_of, score
 from fastalign.integrations.hf.separation import check_separation
+from fastalign.logprobs.stats import with_origin
 
 __all__ = ["ModelStats", "token_logprobs", "token_stats"]
 
@@ -102,8 +103,8 @@ def token_stats(
             packed batch, `position_ids` that restart, with no mask or a block-diagonal one.
 
     Returns:
-        Statistics that line up with `labels`, so a loss takes them with `shift=True`. Ignored
-        positions and each sequence's first one hold 0.
+        Statistics that line up with `labels`, with 0 at ignored positions and at each sequence's
+        first. A loss takes the live tokens and the boundaries of a packed batch from them.
 
     Raises:
         NotImplementedError: If the model's head cannot be reproduced. The message gives the cause.
@@ -122,11 +123,12 @@ def token_stats(
         outputs, temperature, backend, cache_bytes=cache_bytes, virtual_tokens=virtual
     )
     values, output = score(language_model, head, model, inputs, packing.labels, options)
-    return ModelStats(
+    stats = ModelStats(
         **values,
         aux_loss=getattr(output, "aux_loss", None),
         router_logits=getattr(output, "router_logits", None),
     )
+    return with_origin(stats, packing.origin(stats.logprobs.device))
 
 
 def _check_arguments(input_ids: Tensor | None, labels: Tensor, kwargs: dict[str, Any]) -> None:

@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fastalign.logprobs.stats import Origin
+
 # An additive mask hides a token with anything from -1e4 to -inf.
 _HIDDEN = -1e3
 
@@ -26,12 +28,18 @@ class Packing:
     labels: Tensor
     starts: Tensor | None = None
 
-    def offsets(self) -> Tensor | None:
+    @torch.compiler.disable
+    def origin(self, device: torch.device) -> Origin:
+        """What a loss has to know about statistics of these labels."""
+        live = self.labels != -100
+        live[:, :1] = False
+        offsets = self._offsets(live)
+        return live.to(device), None if offsets is None else offsets.to(device), True
+
+    def _offsets(self, live: Tensor) -> Tensor | None:
         """`cu_seqlens` over the flattened labels, if a row has two sequences with live labels."""
         if self.starts is None:
             return None
-        live = self.labels != -100
-        live[:, 0] = False
         # Unmasked padding shows as a run of one-token sequences, or as a row's unlabelled end.
         opens = F.pad(self.starts[:, 1:], (1, 0), value=True)
         single = opens & opens.roll(-1, 1)

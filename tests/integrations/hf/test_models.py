@@ -67,6 +67,26 @@ def test_labels_mean_what_they_mean_to_transformers():
     assert_close(loss, model(**inputs).loss)
 
 
+def test_a_loss_counts_the_tokens_that_the_statistics_scored():
+    model, inputs = tiny_model(), batch()
+    ids = inputs["input_ids"]
+    for labels in (ids, inputs["labels"]):
+        loss, _ = fastalign.sft_loss(hf.token_stats(model, ids, labels), ids)
+        assert_close(loss, model(ids, labels=labels).loss)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_results_can_be_changed_in_place(frozen):
+    model, inputs = tiny_model(), batch()
+    model.lm_head.requires_grad_(not frozen)
+    weights = torch.arange(9.0).cos()
+    stats = hf.token_stats(model, **inputs)
+    expected = gradients(model, ((stats.logprobs + stats.entropy) * weights).sum())
+    stats = hf.token_stats(model, **inputs)
+    total = stats.logprobs.mul_(weights).sum() + stats.entropy.mul_(weights).sum()
+    assert_same_gradients(gradients(model, total), expected)
+
+
 def test_no_logits_are_built_and_the_head_is_learnt_once():
     model, inputs, forwards = tiny_model("gemma2"), batch(), []
     model.model.register_forward_hook(lambda *_: forwards.append(1))

@@ -2,6 +2,7 @@ import pytest
 import torch
 from torch.testing import assert_close
 
+import fastalign
 from fastalign.integrations import hf
 from tests.integrations.models import (
     assert_matches_forward,
@@ -150,3 +151,34 @@ def test_unmasked_padding_at_the_end_needs_no_separation():
     inputs = batch()
     mask = inputs.pop("attention_mask")
     assert_matches_forward(tiny_model("mamba"), inputs | {"position_ids": torch.arange(9) * mask})
+
+
+def test_a_loss_takes_the_boundaries_from_the_statistics():
+    model, advantages = tiny_model(), torch.tensor([1.0, -2.0, 5.0, 0.5])
+    stats = hf.token_stats(model, TOKENS, TOKENS, position_ids=POSITIONS)
+    sums = torch.stack([own_logprobs(model, ids, ids).sum() for ids in TOKENS.split(LENGTHS, 1)])
+    assert_close(fastalign.sft_loss(stats, TOKENS).loss, -sums.sum().float() / 10)
+    stated = {"shift": True, "cu_seqlens": torch.tensor([0, 7, 9, 10, 14])}
+    expected = fastalign.reinforce_loss(stats.logprobs, TOKENS, advantages, **stated).loss
+    for common in ({}, stated):
+        assert_close(fastalign.reinforce_loss(stats, TOKENS, advantages, **common).loss, expected)
+    with pytest.raises(ValueError, match="other sequence boundaries"):
+        fastalign.sft_loss(stats, TOKENS, cu_seqlens=torch.tensor([0, 3, 14]))
+
+
+@pytest.mark.parametrize(
+    ("positions", "live", "offsets"),
+    [
+        (["01230000", "01234501"], ["11110000", "11111100"], None),
+        (["11101234"], ["00011111"], None),
+        (["01201200", "00012012"], ["11111100", "00111111"], [0, 3, 8, 13, 16]),
+        (["012000012"], ["111000111"], [0, 6, 9]),
+        (["01201012"], ["11100111"], [0, 3, 5, 8]),
+    ],
+)
+def test_padding_makes_no_sequence(positions, live, offsets):
+    positions, live = (torch.tensor([[*map(int, row)] for row in x]) for x in (positions, live))
+    ids = batch(*live.shape)["input_ids"]
+    labels = ids.masked_fill(live == 0, -100)
+    _, got, _ = hf.token_stats(tiny_model(), ids, labels, position_ids=positions)._origin
+    assert (got if got is None else got.tolist()) == offsets

@@ -81,6 +81,7 @@ def token_stats(
     labels: Tensor,
     *,
     outputs: Sequence[str] = ("entropy",),
+    detach_entropy: bool = False,
     temperature: float | Tensor = 1.0,
     backend: str = "auto",
     cache_bytes: int | None = None,
@@ -96,6 +97,7 @@ def token_stats(
         input_ids: `[B, T]`, or None with `inputs_embeds`.
         labels: `[B, T]`, unshifted and -100 where ignored, as Transformers takes them.
         outputs: The statistics wanted beside the log-probs, as in `fastalign.token_stats`.
+        detach_entropy: Says that the entropy is only logged, as in `fastalign.token_stats`.
         temperature: A number or one per row. Do not give it to the loss again.
         backend: As in `fastalign.token_stats`.
         cache_bytes: As in `LazyLogits`.
@@ -118,9 +120,13 @@ def token_stats(
     alone = without_replication(model)
     head = head_of(language_model, alone, inputs)
     check_separation(language_model, alone, inputs, packing)
-    virtual = _virtual_tokens(model, language_model)
     options = Options(
-        outputs, temperature, backend, cache_bytes=cache_bytes, virtual_tokens=virtual
+        outputs,
+        temperature,
+        backend,
+        detach_entropy=detach_entropy,
+        cache_bytes=cache_bytes,
+        virtual_tokens=_virtual_tokens(model, language_model),
     )
     values, output = score(language_model, head, model, inputs, packing.labels, options)
     stats = ModelStats(

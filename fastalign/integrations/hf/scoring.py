@@ -32,6 +32,7 @@ class Options:
     temperature: float | Tensor
     backend: str
     shift: bool = True
+    detach_entropy: bool = False
     cache_bytes: int | None = None
     virtual_tokens: int = 0
     """Positions that prompt tuning puts before those of `labels`."""
@@ -134,6 +135,7 @@ def _statistics(
         logits,
         labels,
         outputs=options.outputs,
+        detach_entropy=options.detach_entropy,
         shift=options.shift,
         temperature=temperature,
         backend=options.backend,

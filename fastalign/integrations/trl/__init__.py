@@ -14,6 +14,7 @@ from fastalign.backends.registry import NAMES
 from fastalign.integrations.hf.modules import find_language_model, find_projections
 from fastalign.integrations.hf.scoring import Options
 from fastalign.integrations.trl.beta import ScoreBeta, use_score_beta
+from fastalign.integrations.trl.entropy import detach_logged_entropy
 from fastalign.integrations.trl.forward import SUPPORT_IDS, Settings, use_fastalign_head
 
 __all__ = ["ScoreBeta", "patch", "unpatch"]
@@ -69,7 +70,9 @@ def patch(
             if model is not None:
                 language_model = find_language_model(model)
                 find_projections(language_model)
-                undo.enter_context(use_fastalign_head(language_model, settings))
+                fused = undo.enter_context(use_fastalign_head(language_model, settings))
+                if settings is policy:
+                    undo.enter_context(detach_logged_entropy(trainer, fused))
         if beta is not None:
             undo.enter_context(use_score_beta(trainer, beta))
         trainer._fastalign_patch = undo.pop_all()

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from fastalign import DynamicBeta
+from fastalign.integrations.trl.attributes import replaced
 from fastalign.losses.preference.beta import beta_values
 
 _MARGIN = "fastalign_score_margin"
@@ -81,7 +82,7 @@ def use_score_beta(trainer: Any, beta: ScoreBeta) -> Iterator[None]:
         margin = inputs[_MARGIN].float()
         values = beta_values(_rule(beta, margin, trainer.beta), margin, margin)
         _log(trainer, values, margin)
-        with _replaced(trainer, "beta", values):
+        with replaced(trainer, "beta", values):
             return compute_loss(model, _without_margin(inputs), *args, **kwargs)
 
     def references(model: Any, inputs: dict[str, Any]) -> Any:
@@ -97,7 +98,7 @@ def use_score_beta(trainer: Any, beta: ScoreBeta) -> Iterator[None]:
     }
     with ExitStack() as stack:
         for name, value in replacements.items():
-            stack.enter_context(_replaced(trainer, name, value))
+            stack.enter_context(replaced(trainer, name, value))
         yield
 
 
@@ -136,14 +137,3 @@ def _log(trainer: Any, values: Tensor, margin: Tensor) -> None:
         ("mean", "min", "max", "negative_margins"), summary.tolist(), strict=True
     ):
         metrics[f"beta/{name}"].append(value)
-
-
-@contextmanager
-def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = {name: vars(owner)[name]} if name in vars(owner) else {}
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        delattr(owner, name)
-        vars(owner).update(before)

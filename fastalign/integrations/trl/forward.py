@@ -38,9 +38,9 @@ class Settings:
 
 
 @contextmanager
-def use_fastalign_head(model: PreTrainedModel, settings: Settings) -> Iterator[None]:
+def use_fastalign_head(model: PreTrainedModel, settings: Settings) -> Iterator[Fused]:
     stock, active = model.forward, True
-    fused = _Fused(model, stock, settings)
+    fused = Fused(model, stock, settings)
 
     # `generate` checks its keywords against this signature.
     @functools.wraps(type(model).forward)
@@ -55,11 +55,11 @@ def use_fastalign_head(model: PreTrainedModel, settings: Settings) -> Iterator[N
             return plain(*args, **kwargs)
         if not active:
             return copy.deepcopy(stock, {id(model): self})(*args, fused_lm_head=True, **kwargs)
-        return _Fused(self, plain, replace(settings, stock_references=False))(*args, **kwargs)
+        return Fused(self, plain, replace(settings, stock_references=False))(*args, **kwargs)
 
     model.forward = ours = MethodType(forward, model)
     try:
-        yield
+        yield fused
     finally:
         # Once training has begun, accelerate's autocast may hold this forward inside its own.
         active = False
@@ -67,7 +67,7 @@ def use_fastalign_head(model: PreTrainedModel, settings: Settings) -> Iterator[N
             model.forward = stock
 
 
-class _Fused:
+class Fused:
     """The `fused_lm_head=True` branch of the forward that TRL gives a model."""
 
     def __init__(
@@ -75,6 +75,7 @@ class _Fused:
     ) -> None:
         self.model, self.stock, self.settings = model, stock, settings
         self.unchecked = settings.stock_references
+        self.detach_entropy = False
 
     def __call__(
         self,
@@ -125,7 +126,7 @@ class _Fused:
     def _score(
         self, inputs: dict[str, Any], labels: Tensor, shift: bool
     ) -> tuple[dict[str, Tensor], Any]:
-        options = replace(self.settings.options, shift=shift)
+        options = replace(self.settings.options, shift=shift, detach_entropy=self.detach_entropy)
         head = head_of(self.model, self.stock, inputs)
         values, output = score(self.model, head, self.stock, inputs, labels, options)
         # TRL leaves out the first position. Copies, since FSDP2 warns of a view.

@@ -127,6 +127,15 @@ def test_an_unused_entropy_costs_no_backward_work():
     assert seen.arguments_of("head_backward")[0][-1] is None
 
 
+def test_a_detached_entropy():
+    model = tiny_model()
+    attached, detached = (hf.token_stats(model, **batch(), detach_entropy=x) for x in (False, True))
+    assert_close(detached.entropy, attached.entropy)
+    assert attached.entropy.requires_grad
+    assert detached.logprobs.requires_grad
+    assert not detached.entropy.requires_grad
+
+
 def test_experts_keep_their_auxiliary_loss():
     model, inputs = tiny_model("mixtral"), batch() | {"output_router_logits": True}
     stats, own = hf.token_stats(model, **inputs), model(**inputs)

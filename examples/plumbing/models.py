@@ -100,6 +100,7 @@ class Policy(Model):
                 self.network,
                 labels=batch.labels,
                 outputs=("entropy",) if entropy else (),
+                detach_entropy=entropy and not getattr(self.args, "entropy_coef", 0),
                 temperature=getattr(self.args, "temperature", 1.0),
                 backend=self.args.backend,
                 **inputs,

@@ -46,10 +46,12 @@ struct Slab {
   const float* bias;  // may be null
 };
 
-// With no cache, `values.columns` is 0.
 struct Cache {
   Matrix values;
   float* maxima;
+
+  // 0 with no cache.
+  FASTALIGN_INLINE int64_t tokens() const { return values.columns; }
 };
 
 }  // namespace fastalign

@@ -60,7 +60,7 @@ FASTALIGN_INLINE float pair_beta(const PreferenceOptions& options, float given) 
   return options.base * (1 - options.w * expm1f(-options.k * margin));
 }
 
-// Writes the pair's column of `terms`, unless that is null.
+// Writes the pair's entry in each row of `terms`, unless that is null.
 FASTALIGN_INLINE PairDerivative finish_pair(const Pairs& pairs, const PreferenceOptions& options,
                                             int64_t pair, SequenceSums chosen,
                                             SequenceSums rejected, float* terms) {
@@ -99,16 +99,16 @@ FASTALIGN_INLINE PairDerivative finish_pair(const Pairs& pairs, const Preference
   }
 
   if (terms) {
-    float* column = terms + pair;
-    column[kPairLoss * count] = chosen.length + rejected.length > 0 ? loss : 0;
-    column[kChosenReward * count] = beta * chosen.ratio;
-    column[kRejectedReward * count] = beta * rejected.ratio;
-    column[kRewardMargin * count] = z;
-    column[kAccuracy * count] = z > 0;
-    column[kChosenLogprob * count] = chosen.logprob;
-    column[kRejectedLogprob * count] = rejected.logprob;
-    column[kBeta * count] = beta;
-    column[kNegativeMargin * count] = given < 0;
+    float* entry = terms + pair;
+    entry[kPairLoss * count] = chosen.length + rejected.length > 0 ? loss : 0;
+    entry[kChosenReward * count] = beta * chosen.ratio;
+    entry[kRejectedReward * count] = beta * rejected.ratio;
+    entry[kRewardMargin * count] = z;
+    entry[kAccuracy * count] = z > 0;
+    entry[kChosenLogprob * count] = chosen.logprob;
+    entry[kRejectedLogprob * count] = rejected.logprob;
+    entry[kBeta * count] = beta;
+    entry[kNegativeMargin * count] = given < 0;
   }
   return derivative;
 }

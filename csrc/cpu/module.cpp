@@ -42,10 +42,10 @@ void bind_slab_kernels(py::module_& module) {
       .def("gradient",
            [](Self self, py::handle slab, py::handle coefficients, py::handle cache,
               py::handle slots) {
-             const Cache parked = python::cache(cache);
+             const Cache stored = python::cache(cache);
              run(&SlabKernels::gradient, self, python::slab(slab), pointer<float>(coefficients),
-                 parked, pointer<int64_t>(slots),
-                 slots.is_none() ? parked.values.columns : python::numel(slots));
+                 stored, pointer<int64_t>(slots),
+                 slots.is_none() ? stored.tokens() : python::numel(slots));
            })
       .def("add_hidden_grad",
            [](Self self, py::handle slab, py::handle out) {

@@ -50,18 +50,18 @@ class Slabs final : public SlabKernels {
     parallel_for(tiles * groups_, threads(slab), [&](int64_t task) {
       Tile tile(rows_, slab, task / groups_, task % groups_);
       float* part = parts + task * kPartCells;
-      const int64_t parked = smaller(tile.tokens, cache.values.columns - tile.token);
-      if (parked <= 0) {
+      const int64_t cached = smaller(tile.tokens, cache.tokens() - tile.token);
+      if (cached <= 0) {
         multiply(tile, [](int64_t, int64_t) {});
         return extras ? tile.measure<true, false>(part) : tile.measure<false, false>(part);
       }
       const int64_t stride = cache.values.stride;
       T* corner = data(cache.values) + tile.column * stride + tile.token;
-      multiply(tile, prefetcher(corner, stride, parked));
+      multiply(tile, prefetcher(corner, stride, cached));
       extras ? tile.measure<true, true>(part) : tile.measure<false, true>(part);
-      write_rows(tile.values[0], tile.columns, parked, corner, stride);
-      memcpy(cache.maxima + tile.index * cache.values.columns + tile.token, part + kMax * kGroup,
-             parked * sizeof(float));
+      write_rows(tile.values[0], tile.columns, cached, corner, stride);
+      memcpy(cache.maxima + tile.index * cache.tokens() + tile.token, part + kMax * kGroup,
+             cached * sizeof(float));
     });
     parallel_for(groups_, threads_for(tiles * tokens_ * kMomentRows, threads_),
                  [&](int64_t group) { fold(parts, tiles, group, moments); });
@@ -78,7 +78,7 @@ class Slabs final : public SlabKernels {
       Tile tile(rows_, slab, task / groups_, task % groups_);
       Element* corner = gradient_row(tile.column) + tile.token;
       if (tile.token + tile.tokens <= cached) {
-        tile.unpark(data(cache.values), cache, slots, coefficients);
+        tile.read_cache(data(cache.values), cache, slots, coefficients);
       } else {
         multiply(tile, prefetcher(corner, gradient_stride_, tile.tokens));
         tile.differentiate(coefficients);
@@ -92,8 +92,8 @@ class Slabs final : public SlabKernels {
     });
   }
 
-  // The blocks of kGroup hidden units by kGroup tokens are dealt out in equal runs. A run packs its
-  // own part of the head, which then stays in its core's cache while the tokens pass.
+  // The blocks of kGroup hidden units by kGroup tokens are split equally among the threads. Each
+  // packs its own part of the head, which stays in its core's cache while it loops over the tokens.
   void add_hidden_grad(const Slab& slab, float* out) override {
     const int64_t all = blocks(hidden_, kGroup) * groups_;
     const int64_t runs = smaller(all, threads(slab));

@@ -118,13 +118,13 @@ struct Tile {
     }
   }
 
-  // From the cache, whose values are `parked`, to the others' gradient.
+  // From the cache, whose values are `cached`, to the others' gradient.
   template <class T>
-  void unpark(const T* parked, const Cache& cache, const int64_t* slots,
-              const float* all_coefficients) {
+  void read_cache(const T* cached, const Cache& cache, const int64_t* slots,
+                  const float* all_coefficients) {
     const int64_t stride = cache.values.stride, end = columns;
-    const T* corner = parked + column * stride;
-    // The tasks that follow take the next columns of the cache, which are still in main memory.
+    const T* corner = cached + column * stride;
+    // The tasks that follow read the next tile's part of the cache, which is still in main memory.
     const int64_t first = slots ? slots[token] : token;
     const int64_t span = (slots ? slots[token + tokens - 1] + 1 - first : tokens) * sizeof(T);
     for (int64_t lane = 0; lane < tokens; lane += kLanes) {
@@ -140,7 +140,7 @@ struct Tile {
         return load(lanes);
       };
       const VecCoefficients c = coefficients(all_coefficients, lane);
-      const Vec max = gather(cache.maxima + index * cache.values.columns);
+      const Vec max = gather(cache.maxima + index * cache.tokens());
       const Vec factor = exp((max - c.max) - c.log_sum) * c.base;
       const int64_t ahead = (kTile * stride + first) * sizeof(T) + span * lane / tokens;
       if (slot[kLanes - 1] - slot[0] == kLanes - 1 && count == kLanes) {

@@ -8,8 +8,8 @@ namespace fastalign::cuda {
 
 // Leaves this warp's part of a reduction over the tile's columns in `of_warp`.
 template <class Combine>
-__device__ __forceinline__ void post(float (&of_warp)[kWarps][kTileTokens], int j, float value,
-                                     Combine combine) {
+__device__ __forceinline__ void store_warp_part(float (&of_warp)[kWarps][kTileTokens], int j,
+                                                float value, Combine combine) {
   value = warp_reduce<Products::kAcross>(value, combine);
   if (threadIdx.x % kLanes < Products::kAcross) {
     of_warp[threadIdx.x / kLanes][Products::place() + j] = value;
@@ -71,8 +71,8 @@ __global__ void __launch_bounds__(kThreads, kResidentTiles<T>)
     }
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) max = fmaxf(max, values[i][j]);
-    post(maxima, j, max, Larger());
-    if constexpr (kExtras) post(sums[3], j, total, Add());
+    store_warp_part(maxima, j, max, Larger());
+    if constexpr (kExtras) store_warp_part(sums[3], j, total, Add());
   }
   __syncthreads();
   if (threadIdx.x < kTileTokens) tile_max[threadIdx.x] = collect(maxima, threadIdx.x, Larger());
@@ -88,23 +88,23 @@ __global__ void __launch_bounds__(kThreads, kResidentTiles<T>)
       const float z = values[i][j];
       values[i][j] = add_column<kExtras>(own, z) * slope_of(rows, z * inverse);
     }
-    post(sums[0], j, own.sum, Add());
+    store_warp_part(sums[0], j, own.sum, Add());
     if constexpr (kExtras) {
-      post(sums[1], j, own.weighted, Add());
-      post(sums[2], j, own.squares, Add());
+      store_warp_part(sums[1], j, own.weighted, Add());
+      store_warp_part(sums[2], j, own.squares, Add());
     }
   }
 
-  const int64_t parked = cache.values.columns;
+  const int64_t cached = cache.tokens();
   if (Products::is_wide<T>(cache.values)) {
     Products::write<T>(cache.values, first, values);
-  } else if (first < parked) {
+  } else if (first < cached) {
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) {
       T* entry = Products::entry<T>(cache.values, i, first);
 #pragma unroll
       for (int j = 0; j < kTokens; ++j) {
-        if (Products::has(products, i) && first + j < parked) entry[j] = T(values[i][j]);
+        if (Products::has(products, i) && first + j < cached) entry[j] = T(values[i][j]);
       }
     }
   }
@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(kThreads, kResidentTiles<T>)
   }
   store_moments(tile, partials + blockIdx.y * kMomentRows * count + token, count);
   if (targets[place] >= 0) moments[kTarget * count + token] = target_z[place];
-  if (token < parked) cache.maxima[blockIdx.y * parked + token] = tile.max;
+  if (token < cached) cache.maxima[blockIdx.y * cached + token] = tile.max;
 }
 
 // Folds every tile's moments into `moments`. A block takes a token for each lane, and its warps

@@ -33,7 +33,7 @@ __global__ void __launch_bounds__(kThreads, kResidentTiles<T>)
     if (token < count) {
       const Coefficients c = load_coefficients(coefficients + token, rows.hidden.rows);
       slot = static_cast<int>(slots ? slots[token] : token);
-      factor = other_gradient<false>(c, cache.maxima[blockIdx.y * cache.values.columns + slot]);
+      factor = other_gradient<false>(c, cache.maxima[blockIdx.y * cache.tokens() + slot]);
       target_gradient = c.target;
       target = target_in(slab, rows, token);
     }

@@ -2,9 +2,9 @@
 // the layout of the cache and of the gradient, so tokens lie across lanes and nothing is ever
 // transposed.
 //
-// Block (x, y) takes the x-th tile of tokens and the y-th tile of columns. The whole tile is in
-// flight at once and then stays in registers, so its maximum costs no second read. While it
-// travels, the first threads stage in shared memory what the block needs to know of each token.
+// Block (x, y) takes the x-th tile of tokens and the y-th tile of columns. All of the tile's
+// loads are issued at once, and it stays in registers, so its maximum costs no second read. While
+// the loads are pending, the first threads copy each token's own values to shared memory.
 #pragma once
 
 #include "block.cuh"

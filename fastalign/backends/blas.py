@@ -122,7 +122,7 @@ class BlasSlabKernels(SlabKernels):
     def gradient_buffer(self, slab: Slab) -> Tensor:
         """Where `gradient` writes `G[c, padded]`: contiguous, and in the matmul's type.
 
-        The columns from `count` on hold 0 already, and must keep it.
+        The tokens from `count` on hold 0 already, and must keep it.
         """
         columns = len(slab.weight)
         if len(self._scratch) < columns:

@@ -1,8 +1,8 @@
 """What a backend supplies, and the arrays that cross the boundary.
 
 Notation: `x` is a raw logit, `z` the logit after bias, scale, softcap and temperature, `y` a row's
-target, and "others" are the columns `v ≠ y`. Every per-token array is contiguous and float32
-(float64 for float64 input), unless its description says otherwise.
+target, a "column" is an entry of the vocabulary, and "others" are the columns `v ≠ y`. A per-token
+array is contiguous and float32 (float64 for float64 input), unless its description says otherwise.
 """
 
 from __future__ import annotations
@@ -123,7 +123,7 @@ class Slab(NamedTuple):
 
 
 class Cache(NamedTuple):
-    """What forward parks of some columns for the first `r` rows, to save backward a matmul.
+    """What forward keeps of some columns for the first `r` tokens, to save backward a matmul.
 
     Attributes:
         values: `[c, r]` in the matmul's type, with strides `(≥ r, 1)`. It holds
@@ -167,8 +167,8 @@ class SlabKernels(ABC):
     ) -> None:
         """Leaves the slab's `G[c, n]` in the scratch memory, for the next two steps.
 
-        Row `i < len(slots)` may be read from column `slots[i]` of `cache`; `slots` is int64 and
-        rising, and None stands for every column in order. The other rows are recomputed.
+        Token `i < len(slots)` may be read from slot `slots[i]` of `cache`; `slots` is int64 and
+        rising, and None stands for every slot in order. The other tokens are recomputed.
         """
 
     @abstractmethod

@@ -93,26 +93,26 @@ class TorchSlabKernels(SlabKernels):
         part, exps = algebra.measure(z, is_target, extras)
         moments.copy_(algebra.merge(torch.stack([moments, part])))
         if cache is not None:
-            parked = cache.values.shape[1]
-            cache.values.copy_((exps if slope is None else exps.mul_(slope))[:parked].T)
-            cache.maxima[0] = part[Moment.MAX, :parked]
+            cached = cache.values.shape[1]
+            cache.values.copy_((exps if slope is None else exps.mul_(slope))[:cached].T)
+            cache.maxima[0] = part[Moment.MAX, :cached]
 
     def gradient(
         self, slab: Slab, coefficients: Tensor, cache: Cache | None, slots: Tensor | None
     ) -> None:
         self._gradient = gradient = self._hidden.new_empty((len(self._hidden), len(slab.weight)))
-        parked = 0
+        cached = 0
         if cache is not None:
             values, maxima = cache if slots is None else (part[:, slots] for part in cache)
-            parked = values.shape[1]
-            maximum, log_sum, base, _, _ = coefficients[:, :parked]
+            cached = values.shape[1]
+            maximum, log_sum, base, _, _ = coefficients[:, :cached]
             factor = ((maxima[0] - maximum) - log_sum).exp() * base
-            torch.mul(values.T, factor[:, None], out=gradient[:parked])
-        if parked < len(gradient):
-            z, slope = self._logits(slab, parked)
-            gradient[parked:] = _others_gradient(z, coefficients[:, parked:])
+            torch.mul(values.T, factor[:, None], out=gradient[:cached])
+        if cached < len(gradient):
+            z, slope = self._logits(slab, cached)
+            gradient[cached:] = _others_gradient(z, coefficients[:, cached:])
             if slope is not None:
-                gradient[parked:] *= slope
+                gradient[cached:] *= slope
         is_target = _is_target(self._rows.targets, slab.start, len(slab.weight))
         torch.where(is_target, coefficients[Coefficient.TARGET, :, None], gradient, out=gradient)
 

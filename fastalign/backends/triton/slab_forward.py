@@ -67,7 +67,7 @@ def measure_tiles(
     cache: tl.tensor,
     cache_stride: tl.int64,
     cache_maxima: tl.tensor,
-    parked: tl.int32,
+    cached: tl.int32,
     CAPPED: tl.constexpr,
     SIZE: tl.constexpr,
     TOKENS: tl.constexpr,
@@ -110,12 +110,12 @@ def measure_tiles(
         target_z, rows, below, exps = _measure(z, column, width - first, extras)
         tl.store(moments + tokens, target_z, column >= 0)
         store_rows(parts + tile * count + tokens, part_stride, mask & exists, rows)
-        if first_token < parked:
-            tl.store(cache_maxima + tile * parked + tokens, rows[0], (tokens < parked) & exists)
+        if first_token < cached:
+            tl.store(cache_maxima + tile * cached + tokens, rows[0], (tokens < cached) & exists)
             if CAPPED:
                 slope = softcap_slope(below + rows[0][:, None], softcap, inverse_temperature)
                 exps = exp(tl.maximum(below, FLOOR)) * slope
-            store_piece(cache, cache_stride, exps, first_token, parked, first, width)
+            store_piece(cache, cache_stride, exps, first_token, cached, first, width)
 
 
 @kernel()

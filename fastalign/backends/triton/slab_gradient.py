@@ -27,7 +27,7 @@ def rescale_cache(
     cache: tl.tensor,
     cache_stride: tl.int64,
     cache_maxima: tl.tensor,
-    parked: tl.int32,
+    maxima_stride: tl.int32,
     slots: tl.tensor,
     has_slots: tl.int32,
     targets: tl.tensor,
@@ -56,7 +56,7 @@ def rescale_cache(
         exps = tl.load(address, vectors)
 
     tile_max = tl.load(
-        cache_maxima + tl.program_id(1).to(tl.int64) * parked + slot, mask, other=0.0
+        cache_maxima + tl.program_id(1).to(tl.int64) * maxima_stride + slot, mask, other=0.0
     )
     maximum, log_sum, base, _, at_target = load_rows(coefficients + tokens, count, mask, 5)
     factor = exp((tile_max - maximum) - log_sum) * base

@@ -86,11 +86,11 @@ class TritonSlabKernels(BlasSlabKernels):
         parts = moments.new_empty((len(Moment) - 1, pieces, count))
         if cache is None:
             # Stand-ins of the same types, so that the same machine code runs.
-            values, maxima, parked = self._scratch, moments, 0
+            values, maxima, cached = self._scratch, moments, 0
         else:
-            values, maxima, parked = *cache, cache.values.shape[1]
+            values, maxima, cached = *cache, cache.values.shape[1]
             if not _has_whole_vectors(values):
-                values = values.new_empty((len(values), parked + -parked % _VECTOR))
+                values = values.new_empty((len(values), cached + -cached % _VECTOR))
         with gpu.guard(moments.device):
             measure_tiles[self._grid(slab, count)](
                 *self._matmul_arguments(slab),
@@ -101,7 +101,7 @@ class TritonSlabKernels(BlasSlabKernels):
                 values,
                 values.stride(0),
                 maxima,
-                parked,
+                cached,
                 **self._options,
             )
             fold_tiles[(blocks(count, _FOLD_TOKENS),)](
@@ -116,7 +116,7 @@ class TritonSlabKernels(BlasSlabKernels):
                 **AS_WRITTEN,
             )
         if cache is not None and values is not cache.values:
-            cache.values.copy_(values[:, :parked])
+            cache.values.copy_(values[:, :cached])
 
     def gradient(
         self, slab: Slab, coefficients: Tensor, cache: Cache | None, slots: Tensor | None

@@ -160,7 +160,7 @@ class _Trial:
 
     def head(self, extras: bool) -> Iterator[Finding]:
         count, size, vocabulary = 150, 256, 1003
-        scale, softcap, parked = (1.25, 20.0, 0) if extras else (1.0, 0.0, 80)
+        scale, softcap, cached = (1.25, 20.0, 0) if extras else (1.0, 0.0, 80)
         hidden, weight = self._random(count, size), self._random(vocabulary, size, unit=2**-9)
         bias = self._random(vocabulary) * extras
         inverse_temperature = self._random(count, unit=2**-8) + 1
@@ -193,7 +193,7 @@ class _Trial:
             columns = slice(start, start + kernels.width)
             slab_bias = self._send(bias[columns]) if extras else None
             slab = Slab(start, self._send(weight[columns], self._dtype), slab_bias)
-            cache = self._cache(len(slab.weight), parked) if parked else None
+            cache = self._cache(len(slab.weight), cached) if cached else None
             kernels.forward(slab, moments, cache, extras)
             slabs.append((columns, slab, cache))
         stats = self._backend.finish(moments, vocabulary, extras)

@@ -55,6 +55,11 @@ inline Logits logits(py::handle object) {
 }
 
 inline Stats stats(py::handle object) {
+  if (integer(object.attr("details").attr("shape"), 0) != kDetailRows) {
+    throw std::invalid_argument(
+        "the extension was built with other statistics than fastalign.backends.interface declares; "
+        "reinstall fastalign");
+  }
   return {pointer<float>(object.attr("logprobs")), pointer<float>(object.attr("entropy")),
           pointer<float>(object.attr("details")), numel(object.attr("logprobs"))};
 }

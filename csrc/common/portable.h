@@ -13,6 +13,13 @@
 #define FASTALIGN_INLINE inline __attribute__((always_inline))
 #endif
 
+// For loops over an array that must stay in registers. nvcc unrolls them unasked.
+#ifdef __CUDACC__
+#define FASTALIGN_UNROLL
+#else
+#define FASTALIGN_UNROLL _Pragma("GCC unroll 16")
+#endif
+
 namespace fastalign {
 
 // These mirror fastalign/backends/interface.py.

@@ -2,51 +2,74 @@
 // fastalign/backends/moments.py states the same algebra in PyTorch.
 #pragma once
 
-#include "portable.h"
+#include "reductions.h"
 
 namespace fastalign {
 
-enum MomentRow { kTarget, kMax, kSum, kWeighted, kSquares, kTotal, kMomentRows };
-enum DetailRow { kDetailMax, kLogSum, kMeanLogit, kIsTop1, kLogSumSq, kDetailRows };
+constexpr int kSums = Reductions::kCount;
 
-// What a token knows of some columns. The target is in `target` and `total` only.
-struct Moments {
-  float target, max, sum, weighted, squares, total;
+// The sums are in the rows from kSum on. The first two give kLogSum and the entropy, and the others
+// the details from kOtherResults on.
+enum MomentRow { kTarget, kMax, kSum, kMomentRows = kSum + kSums };
+enum DetailRow {
+  kDetailMax,
+  kLogSum,
+  kIsTop1,
+  kOtherResults,
+  kDetailRows = kOtherResults + kSums - 2
 };
 
-FASTALIGN_INLINE Moments no_moments() { return {0, kLowest, 0, 0, 0, 0}; }
+// How many of the sums a kernel takes.
+template <bool kExtras>
+constexpr int kSumsTaken = kExtras ? kSums : 1;
+
+// What a token knows of some columns, or what each lane of a vector does. The target is left out of
+// `max` and of the sums that are measured from it.
+template <class V>
+struct MomentsOf {
+  V target = {}, max = kLowest - V{}, sums[kSums] = {};
+
+  // Adds a column to the sums that are measured from `max`. `below` is at least kFloor.
+  template <bool kExtras>
+  FASTALIGN_INLINE void add_other(V below, V exp) {
+    Reductions::add<0, (kExtras ? Reductions::kFromMaximum : 1)>(sums, below, exp);
+  }
+
+  // Adds a column to the sums that are not.
+  template <bool kExtras>
+  FASTALIGN_INLINE void add_logit(V z) {
+    Reductions::add<Reductions::kFromMaximum, kSumsTaken<kExtras>>(sums, z, z);
+  }
+
+  // Measures the sums from a maximum that is no smaller.
+  FASTALIGN_INLINE void rebase(V new_max) {
+    const V drop = Math<V>::at_least(max - new_max, kFloor - V{});
+    Reductions::rebase(sums, drop, Math<V>::exp(drop));
+    max = new_max;
+  }
+
+  FASTALIGN_INLINE void merge(MomentsOf other) {
+    rebase(Math<V>::at_least(max, other.max));
+    other.rebase(max);
+    target += other.target;
+    FASTALIGN_UNROLL
+    for (int i = 0; i < kSums; ++i) sums[i] += other.sums[i];
+  }
+};
+
+using Moments = MomentsOf<float>;
 
 // `rows` points at a token's entry in the first row of an array [kMomentRows, stride].
 FASTALIGN_INLINE Moments load_moments(const float* rows, int64_t stride) {
-  return {rows[kTarget * stride],   rows[kMax * stride],     rows[kSum * stride],
-          rows[kWeighted * stride], rows[kSquares * stride], rows[kTotal * stride]};
+  Moments moments = {rows[kTarget * stride], rows[kMax * stride]};
+  for (int i = 0; i < kSums; ++i) moments.sums[i] = rows[(kSum + i) * stride];
+  return moments;
 }
 
-FASTALIGN_INLINE void store_moments(const Moments& m, float* rows, int64_t stride) {
-  rows[kTarget * stride] = m.target;
-  rows[kMax * stride] = m.max;
-  rows[kSum * stride] = m.sum;
-  rows[kWeighted * stride] = m.weighted;
-  rows[kSquares * stride] = m.squares;
-  rows[kTotal * stride] = m.total;
-}
-
-// The same moments, measured from a maximum that is no smaller.
-FASTALIGN_INLINE Moments rebase(const Moments& m, float max) {
-  const float drop = at_least(m.max - max, kFloor), factor = expf(drop);
-  return {m.target,
-          max,
-          factor * m.sum,
-          factor * (m.weighted + drop * m.sum),
-          factor * factor * m.squares,
-          m.total};
-}
-
-FASTALIGN_INLINE Moments merge(const Moments& first, const Moments& second) {
-  const float max = at_least(first.max, second.max);
-  const Moments a = rebase(first, max), b = rebase(second, max);
-  return {a.target + b.target, max, a.sum + b.sum, a.weighted + b.weighted, a.squares + b.squares,
-          a.total + b.total};
+FASTALIGN_INLINE void store_moments(const Moments& moments, float* rows, int64_t stride) {
+  rows[kTarget * stride] = moments.target;
+  rows[kMax * stride] = moments.max;
+  for (int i = 0; i < kSums; ++i) rows[(kSum + i) * stride] = moments.sums[i];
 }
 
 // The three arrays of `Stats`, for `count` tokens.
@@ -67,24 +90,24 @@ struct Stats {
 };
 
 // Puts the target back in, and writes a token's results.
-FASTALIGN_INLINE void finish(const Moments& moments, int64_t vocabulary, bool extras,
-                             const Stats& stats, int64_t token) {
-  const float max = at_least(moments.target, moments.max);
-  const Moments others = rebase(moments, max);
-  const float target_drop = at_least(moments.target - max, kFloor), target_exp = expf(target_drop);
-  const float sum = others.sum + target_exp;
+FASTALIGN_INLINE void finish(Moments moments, int64_t vocabulary, bool extras, const Stats& stats,
+                             int64_t token) {
   const bool is_top1 = moments.target >= moments.max;
-  const float log_sum = is_top1 ? log1pf(others.sum + (target_exp - 1)) : logf(sum);
+  moments.rebase(at_least(moments.target, moments.max));
+  const float others = moments.sums[0], below = at_least(moments.target - moments.max, kFloor);
+  const float target_exp = expf(below);
+  moments.add_other<true>(below, target_exp);
+  const float log_sum = is_top1 ? log1pf(others + (target_exp - 1)) : logf(moments.sums[0]);
 
   stats.fill(token, 0);
-  stats.logprobs[token] = (moments.target - max) - log_sum;
-  stats.detail(kDetailMax, token) = max;
+  stats.logprobs[token] = (moments.target - moments.max) - log_sum;
+  stats.detail(kDetailMax, token) = moments.max;
   stats.detail(kLogSum, token) = log_sum;
   if (!extras) return;
-  stats.entropy[token] = log_sum - (others.weighted + target_exp * target_drop) / sum;
-  stats.detail(kMeanLogit, token) = moments.total / static_cast<float>(vocabulary);
+  Reductions::to_results(moments.sums, {moments.sums[0], log_sum, static_cast<float>(vocabulary)});
+  stats.entropy[token] = moments.sums[1];
   stats.detail(kIsTop1, token) = is_top1;
-  stats.detail(kLogSumSq, token) = logf(others.squares + target_exp * target_exp) - 2 * log_sum;
+  for (int i = 2; i < kSums; ++i) stats.detail(kOtherResults + i - 2, token) = moments.sums[i];
 }
 
 enum CoefficientRow {

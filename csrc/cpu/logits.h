@@ -27,14 +27,14 @@ Moments row_moments(const T* row, int64_t columns, int64_t stride, int64_t targe
   for (int64_t first = 0; first < columns; first += kBlock) {
     const T* from = row + first * stride;
     const int64_t count = smaller(kBlock, columns - first), end = round_up(count, 2 * kLanes);
-    VecMoments block;
-    Vec odd_max = block.max;
+    VecMoments block, odd_block;  // two, so that no instruction waits for the one before
     const auto take = [&](int64_t i, Vec even, Vec odd) {
       store(z + i, even *= scale);
       store(z + i + kLanes, odd *= scale);
       block.max = at_least(block.max, even);
-      odd_max = at_least(odd_max, odd);
-      if constexpr (kExtras) block.total += even + odd;
+      odd_block.max = at_least(odd_block.max, odd);
+      block.add_logit<kExtras>(even);
+      odd_block.add_logit<kExtras>(odd);
     };
     int64_t i = 0;
     for (; stride == 1 && i + 2 * kLanes <= count; i += 2 * kLanes) {
@@ -45,7 +45,9 @@ Moments row_moments(const T* row, int64_t columns, int64_t stride, int64_t targe
       take(i, load(from + i * stride, count - i, stride),
            load(from + next * stride, count - i - kLanes, stride));
     }
-    block.max = at_least(block.max, odd_max);
+    block.max = at_least(block.max, odd_block.max);
+    FASTALIGN_UNROLL
+    for (int s = Reductions::kFromMaximum; s < kSums; ++s) block.sums[s] += odd_block.sums[s];
 
     const bool has_target = first <= target && target < first + count;
     if (has_target || count < end) {
@@ -61,20 +63,19 @@ Moments row_moments(const T* row, int64_t columns, int64_t stride, int64_t targe
       prefetch(from, kReadAheadBytes + i * sizeof(T));
       if (sizeof(T) * kLanes >= kCacheLine)
         prefetch(from, kReadAheadBytes + (i + kLanes) * sizeof(T));
-      block.add<kExtras>(load(z + i));
-      block.add<kExtras>(load(z + i + kLanes));
+      add_column<kExtras>(block, load(z + i));
+      add_column<kExtras>(block, load(z + i + kLanes));
     }
     lanes.merge(block);
   }
-  float max = kLowest;
-  for (int lane = 0; lane < kLanes; ++lane) max = fastalign::at_least(max, lanes.max[lane]);
-  lanes.rebase(splat(max));
-  return {target_logit,
-          max,
-          sum_lanes(lanes.sum),
-          sum_lanes(lanes.weighted),
-          sum_lanes(lanes.squares),
-          sum_lanes(lanes.total)};
+  Moments moments = {target_logit};
+  for (int lane = 0; lane < kLanes; ++lane) {
+    moments.max = fastalign::at_least(moments.max, lanes.max[lane]);
+  }
+  lanes.rebase(splat(moments.max));
+  FASTALIGN_UNROLL
+  for (int s = 0; s < kSumsTaken<kExtras>; ++s) moments.sums[s] = sum_lanes(lanes.sums[s]);
+  return moments;
 }
 
 void logits_forward(const Logits& logits, bool extras, const Stats& out, int threads) {

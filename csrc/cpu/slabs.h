@@ -236,22 +236,12 @@ class Slabs final : public SlabKernels {
   void fold(const float* parts, int64_t tiles, int64_t group, float* moments) const {
     const int64_t first = group * kGroup, end = smaller(first + kGroup, tokens_);
     for (int64_t token = first; token < end; token += kLanes) {
-      const auto read_moments = [&](const float* from, int64_t stride) {
-        const auto row = [&](int index) { return load(from + index * stride, end - token); };
-        return VecMoments{row(kMax), row(kSum), row(kWeighted), row(kSquares), row(kTotal)};
-      };
-      VecMoments running = read_moments(moments + token, tokens_);
-      Vec target = load(moments + kTarget * tokens_ + token, end - token);
+      VecMoments running = load_moments(moments + token, tokens_, end - token);
       for (int64_t tile = 0; tile < tiles; ++tile) {
         const float* part = parts + (tile * groups_ + group) * kPartCells + (token - first);
-        running.merge(read_moments(part, kGroup));
-        target += load(part + kTarget * kGroup);
+        running.merge(load_moments(part, kGroup, kLanes));
       }
-      const Vec rows[] = {target,           running.max,     running.sum,
-                          running.weighted, running.squares, running.total};
-      for (int index = 0; index < kMomentRows; ++index) {
-        store(moments + index * tokens_ + token, rows[index], end - token);
-      }
+      store_moments(running, moments + token, tokens_, end - token);
     }
   }
 

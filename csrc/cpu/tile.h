@@ -36,22 +36,23 @@ struct Tile {
     return load(array + token + lane, tokens - lane);
   }
 
-  // Turns the raw products in one vector's lanes into z, and returns its sum over the columns.
-  Vec transform(int64_t lane) {
+  // Turns the raw products in one vector's lanes into z, and returns the sums of z itself.
+  template <bool kExtras>
+  FASTALIGN_INLINE VecMoments transform(int64_t lane) {
     const Vec inverse_temperature = per_token(rows.inverse_temperature, lane);
     const float inner = rows.softcap ? rows.scale / rows.softcap : 1;
     const Vec outer = inverse_temperature * (rows.softcap ? rows.softcap : rows.scale);
     const float* bias = slab.bias ? slab.bias + column : nullptr;
     const bool capped = rows.softcap != 0;
-    Vec total = {};
+    VecMoments moments;
     for (int64_t v = 0, end = columns; v < end; ++v) {
       Vec z = load(&values[v][lane]);
       if (bias) z += bias[v];
       if (capped) z = tanh(z * inner);
       store(&values[v][lane], z *= outer);
-      total += z;
+      moments.add_logit<kExtras>(z);
     }
-    return total;
+    return moments;
   }
 
   // The factor that turns z back into the softcap's tanh.
@@ -68,8 +69,7 @@ struct Tile {
   template <bool kExtras, bool kKeep>
   void measure(float* moments) {
     for (int64_t lane = 0; lane < tokens; lane += kLanes) {
-      VecMoments found;
-      found.total = transform(lane);
+      VecMoments found = transform<kExtras>(lane);
       Vec target_logit = {};
       for (int i = 0; i < smaller(kLanes, tokens - lane); ++i) {
         if (const int64_t v = target(lane + i); v >= 0) {
@@ -87,15 +87,11 @@ struct Tile {
       const bool capped = kKeep && rows.softcap != 0;
       const Vec unscale = capped ? to_tanh(lane) : Vec{};
       for (int64_t v = 0; v < end; ++v) {
-        const Vec z = load(&values[v][lane]), e = found.add<kExtras>(z);
+        const Vec z = load(&values[v][lane]), e = add_column<kExtras>(found, z);
         if constexpr (kKeep) store(&values[v][lane], capped ? e * slope(z * unscale) : e);
       }
-      store(moments + kTarget * kGroup + lane, target_logit);
-      store(moments + kMax * kGroup + lane, found.max);
-      store(moments + kSum * kGroup + lane, found.sum);
-      store(moments + kWeighted * kGroup + lane, found.weighted);
-      store(moments + kSquares * kGroup + lane, found.squares);
-      store(moments + kTotal * kGroup + lane, kExtras ? found.total : Vec{});
+      found.target = target_logit;
+      store_moments(found, moments + lane, kGroup, kLanes);
     }
   }
 
@@ -107,7 +103,7 @@ struct Tile {
   // From raw products to the others' gradient.
   void differentiate(const float* all_coefficients) {
     for (int64_t lane = 0; lane < tokens; lane += kLanes) {
-      transform(lane);
+      transform<false>(lane);
       const VecCoefficients c = coefficients(all_coefficients, lane);
       const bool capped = rows.softcap != 0;
       const Vec unscale = capped ? to_tanh(lane) : Vec{};

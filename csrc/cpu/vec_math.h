@@ -50,39 +50,45 @@ FASTALIGN_INLINE Vec tanh(Vec x) {
   return Vec(Bits(-u / (2 + u)) ^ sign);
 }
 
-// `Moments` without the target, in each lane.
-struct VecMoments {
-  Vec max = splat(kLowest), sum = {}, weighted = {}, squares = {}, total = {};
+}  // namespace
+}  // namespace fastalign::cpu
 
-  // Adds a column that is no larger than `max`, and returns its exp(z - max).
-  template <bool kExtras>
-  FASTALIGN_INLINE Vec add(Vec z) {
-    const Vec below = z - max, e = exp(below);
-    sum += e;
-    if constexpr (kExtras) {
-      weighted = fma(e, at_least(below, splat(kFloor)), weighted);
-      squares = fma(e, e, squares);
-    }
-    return e;
-  }
-
-  FASTALIGN_INLINE void rebase(Vec new_max) {
-    const Vec drop = at_least(max - new_max, splat(kFloor)), factor = exp(drop);
-    weighted = factor * fma(drop, sum, weighted);
-    sum *= factor;
-    squares *= factor * factor;
-    max = new_max;
-  }
-
-  FASTALIGN_INLINE void merge(VecMoments other) {
-    rebase(at_least(max, other.max));
-    other.rebase(max);
-    sum += other.sum;
-    weighted += other.weighted;
-    squares += other.squares;
-    total += other.total;
-  }
+template <>
+struct fastalign::Math<fastalign::cpu::Vec> {
+  using Vec = cpu::Vec;
+  static FASTALIGN_INLINE Vec fma(Vec a, Vec b, Vec c) { return cpu::fma(a, b, c); }
+  static FASTALIGN_INLINE Vec exp(Vec x) { return cpu::exp(x); }
+  static FASTALIGN_INLINE Vec at_least(Vec x, Vec bound) { return cpu::at_least(x, bound); }
 };
+
+namespace fastalign::cpu {
+namespace {
+
+using VecMoments = MomentsOf<Vec>;
+
+// Adds a column that is no larger than `moments.max`, and returns its exp(z - max).
+template <bool kExtras>
+FASTALIGN_INLINE Vec add_column(VecMoments& moments, Vec z) {
+  const Vec below = z - moments.max, e = exp(below);
+  moments.add_other<kExtras>(at_least(below, splat(kFloor)), e);
+  return e;
+}
+
+// `rows` points at the first of `count` tokens in an array [kMomentRows, stride].
+FASTALIGN_INLINE VecMoments load_moments(const float* rows, int64_t stride, int64_t count) {
+  VecMoments moments = {load(rows + kTarget * stride, count), load(rows + kMax * stride, count)};
+  FASTALIGN_UNROLL
+  for (int i = 0; i < kSums; ++i) moments.sums[i] = load(rows + (kSum + i) * stride, count);
+  return moments;
+}
+
+FASTALIGN_INLINE void store_moments(const VecMoments& moments, float* rows, int64_t stride,
+                                    int64_t count) {
+  store(rows + kTarget * stride, moments.target, count);
+  store(rows + kMax * stride, moments.max, count);
+  FASTALIGN_UNROLL
+  for (int i = 0; i < kSums; ++i) store(rows + (kSum + i) * stride, moments.sums[i], count);
+}
 
 // The gradient of a column other than the target; see `Coefficients`.
 struct VecCoefficients {

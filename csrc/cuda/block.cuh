@@ -27,9 +27,9 @@ __device__ __forceinline__ float warp_reduce(float value, Combine combine) {
   return value;
 }
 
-// Combines each of `values` over the block. Every thread calls it, and gets the results.
+// Combines each of `kCount` values over the block. Every thread calls it, and gets the results.
 template <int kCount, class Combine>
-__device__ __forceinline__ void block_reduce(float (&values)[kCount], Combine combine) {
+__device__ __forceinline__ void block_reduce(float* values, Combine combine) {
   __shared__ float of_warp[kCount][kWarps];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {

@@ -143,32 +143,24 @@ __global__ void __launch_bounds__(kThreads, kExtras ? 3 : 4)
   const int target = static_cast<int>(label), columns = row.columns();
   const float factor = inverse_temperature(logits, position);
 
-  Moments moments = no_moments();
+  Moments moments;
   for (int first = threadIdx.x * kChunk<T>; first < columns; first += kStep<T>) {
     Step<T> z;
     row.read(first, z);
     for_each<T>(z, [&](float& value) { value *= factor; });
-    if constexpr (kExtras) for_each<T>(z, [&](float value) { moments.total += value; });
+    for_each<T>(z, [&](float value) { moments.add_logit<kExtras>(value); });
     replace<T>(z, first, target, columns, -INFINITY);
     float max = moments.max;
     for_each<T>(z, [&](float value) { max = fmaxf(max, value); });
-    moments = rebase(moments, max);
+    moments.rebase(max);
     for_each<T>(z, [&](float value) { add_column<kExtras>(moments, value); });
   }
 
-  const float target_z = row.at(target) * factor;
-  float max[] = {moments.max};
-  block_reduce(max, Larger());
-  moments = rebase(moments, max[0]);
-  if constexpr (kExtras) {
-    float sums[] = {moments.sum, moments.weighted, moments.squares, moments.total};
-    block_reduce(sums, Add());
-    moments = {target_z, max[0], sums[0], sums[1], sums[2], sums[3]};
-  } else {
-    float sum[] = {moments.sum};
-    block_reduce(sum, Add());
-    moments = {target_z, max[0], sum[0], 0, 0, 0};
-  }
+  moments.target = row.at(target) * factor;
+  float max = moments.max;
+  block_reduce<1>(&max, Larger());
+  moments.rebase(max);
+  block_reduce<kSumsTaken<kExtras>>(moments.sums, Add());
   if (threadIdx.x == 0) finish(moments, columns, kExtras, stats, position);
 }
 

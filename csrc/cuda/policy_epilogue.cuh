@@ -11,9 +11,8 @@ struct BlockTeam {
   __device__ __forceinline__ int rank() const { return threadIdx.x; }
   __device__ __forceinline__ int size() const { return kThreads; }
   __device__ __forceinline__ Sum sum(Sum value) const {
-    float total[] = {value};
-    block_reduce(total, Add());
-    return total[0];
+    block_reduce<1>(&value, Add());
+    return value;
   }
 };
 

@@ -19,7 +19,7 @@ __device__ __forceinline__ SequenceSums sum_sequence(const Pairs& pairs, int64_t
     sums[1] += live ? logprob - reference : 0;
     sums[2] += live;
   }
-  block_reduce(sums, Add());
+  block_reduce<3>(sums, Add());
   return {sums[0], sums[1], sums[2]};
 }
 

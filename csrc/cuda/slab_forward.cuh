@@ -31,7 +31,8 @@ __global__ void __launch_bounds__(kThreads, kResidentTiles<T>)
     slab_forward_kernel(Rows rows, Slab slab, Matrix products, Cache cache, float* partials,
                         float* moments) {
   constexpr int kTokens = Products::kTokens, kColumns = Products::kColumns;
-  __shared__ float maxima[kWarps][kTileTokens], sums[kExtras ? 4 : 1][kWarps][kTileTokens];
+  constexpr int kTaken = kSumsTaken<kExtras>, kFromMaximum = kExtras ? Reductions::kFromMaximum : 1;
+  __shared__ float maxima[kWarps][kTileTokens], sums[kTaken][kWarps][kTileTokens];
   __shared__ int targets[kTileTokens];
   __shared__ float target_z[kTileTokens], tile_max[kTileTokens];
   // The tanh is recovered from z, since keeping both would double the registers.
@@ -55,11 +56,11 @@ __global__ void __launch_bounds__(kThreads, kResidentTiles<T>)
   for (int j = 0; j < kTokens; ++j) {
     const int target = targets[Products::place() + j];
     const float factor = factors[Products::place() + j];
-    float max = kLowest, total = 0;
+    Moments own;
 #pragma unroll
     for (int i = 0; i < kColumns; ++i) {
       values[i][j] *= factor;
-      total += values[i][j];  // a column beyond the slab holds 0
+      own.add_logit<kExtras>(values[i][j]);  // a column beyond the slab holds 0
     }
     if (target >= 0 || !Products::has(products, kColumns - 1)) {
 #pragma unroll
@@ -70,9 +71,10 @@ __global__ void __launch_bounds__(kThreads, kResidentTiles<T>)
       }
     }
 #pragma unroll
-    for (int i = 0; i < kColumns; ++i) max = fmaxf(max, values[i][j]);
-    store_warp_part(maxima, j, max, Larger());
-    if constexpr (kExtras) store_warp_part(sums[3], j, total, Add());
+    for (int i = 0; i < kColumns; ++i) own.max = fmaxf(own.max, values[i][j]);
+    store_warp_part(maxima, j, own.max, Larger());
+#pragma unroll
+    for (int s = kFromMaximum; s < kTaken; ++s) store_warp_part(sums[s], j, own.sums[s], Add());
   }
   __syncthreads();
   if (threadIdx.x < kTileTokens) tile_max[threadIdx.x] = collect(maxima, threadIdx.x, Larger());
@@ -80,7 +82,7 @@ __global__ void __launch_bounds__(kThreads, kResidentTiles<T>)
 
 #pragma unroll
   for (int j = 0; j < kTokens; ++j) {
-    Moments own = no_moments();
+    Moments own;
     own.max = tile_max[Products::place() + j];
     const float inverse = to_tanh[Products::place() + j];
 #pragma unroll
@@ -88,11 +90,8 @@ __global__ void __launch_bounds__(kThreads, kResidentTiles<T>)
       const float z = values[i][j];
       values[i][j] = add_column<kExtras>(own, z) * slope_of(rows, z * inverse);
     }
-    store_warp_part(sums[0], j, own.sum, Add());
-    if constexpr (kExtras) {
-      store_warp_part(sums[1], j, own.weighted, Add());
-      store_warp_part(sums[2], j, own.squares, Add());
-    }
+#pragma unroll
+    for (int s = 0; s < kFromMaximum; ++s) store_warp_part(sums[s], j, own.sums[s], Add());
   }
 
   const int64_t cached = cache.tokens();
@@ -112,14 +111,10 @@ __global__ void __launch_bounds__(kThreads, kResidentTiles<T>)
 
   const int place = threadIdx.x;
   if (place >= kTileTokens || token >= count) return;
-  Moments tile = no_moments();
+  Moments tile;
   tile.max = tile_max[place];
-  tile.sum = collect(sums[0], place, Add());
-  if constexpr (kExtras) {
-    tile.weighted = collect(sums[1], place, Add());
-    tile.squares = collect(sums[2], place, Add());
-    tile.total = collect(sums[3], place, Add());
-  }
+#pragma unroll
+  for (int s = 0; s < kTaken; ++s) tile.sums[s] = collect(sums[s], place, Add());
   store_moments(tile, partials + blockIdx.y * kMomentRows * count + token, count);
   if (targets[place] >= 0) moments[kTarget * count + token] = target_z[place];
   if (token < cached) cache.maxima[blockIdx.y * cached + token] = tile.max;
@@ -132,20 +127,21 @@ __global__ void __launch_bounds__(kThreads)
   __shared__ float of_warp[kWarps][kMomentRows * kLanes];
   const int lane = threadIdx.x % kLanes, warp = threadIdx.x / kLanes;
   const int64_t token = int64_t{blockIdx.x} * kLanes + lane;
-  Moments merged = no_moments();
+  Moments merged;
   if (token < count) {
 #pragma unroll 4
     for (int tile = warp; tile < tiles; tile += kWarps) {
-      merged = merge(merged, load_moments(partials + tile * kMomentRows * count + token, count));
+      merged.merge(load_moments(partials + tile * kMomentRows * count + token, count));
     }
   }
   store_moments(merged, &of_warp[warp][lane], kLanes);
   __syncthreads();
   if (warp > 0 || token >= count) return;
   for (int other = 1; other < kWarps; ++other) {
-    merged = merge(merged, load_moments(&of_warp[other][lane], kLanes));
+    merged.merge(load_moments(&of_warp[other][lane], kLanes));
   }
-  store_moments(merge(load_moments(moments + token, count), merged), moments + token, count);
+  merged.merge(load_moments(moments + token, count));
+  store_moments(merged, moments + token, count);
 }
 
 __global__ void __launch_bounds__(kThreads)

@@ -13,12 +13,8 @@ __device__ __forceinline__ float fast_exp(float x) { return exp2f(x * kLog2e); }
 // Adds a column, whose z is no larger than `moments.max`, and returns its exp(z - max).
 template <bool kExtras>
 __device__ __forceinline__ float add_column(Moments& moments, float z) {
-  const float drop = z - moments.max, value = fast_exp(drop);
-  moments.sum += value;
-  if constexpr (kExtras) {
-    moments.weighted = fmaf(value, fmaxf(drop, kFloor), moments.weighted);
-    moments.squares = fmaf(value, value, moments.squares);
-  }
+  const float below = z - moments.max, value = fast_exp(below);
+  moments.add_other<kExtras>(fmaxf(below, kFloor), value);
   return value;
 }
 

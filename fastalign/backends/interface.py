@@ -28,17 +28,14 @@ def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 class Moment(IntEnum):
-    """Rows of `moments[6, n]`: what a token needs to know of the columns seen so far.
+    """Rows of `moments[:, n]`: what a token needs to know of the columns seen so far.
 
     The target stays out of the sums, so that `1 − p` is exact for a confident token.
     """
 
     TARGET = 0  # z_y; 0 until its column is seen
     MAX = 1  # m, the largest z of the others; at least the lowest finite number
-    SUM = 2  # Σ exp(z − m) over the others
-    WEIGHTED = 3  # Σ exp(z − m) (z − m) over the others; only with `extras`
-    SQUARES = 4  # Σ exp(z − m)² over the others; only with `extras`
-    TOTAL = 5  # Σ z over every column; only with `extras`
+    SUM = 2  # Σ exp(z − m) over the others. The rest of `moments.REDUCTIONS` follow it.
 
 
 class Detail(IntEnum):
@@ -46,9 +43,18 @@ class Detail(IntEnum):
 
     MAX = 0
     LOG_SUM = 1
-    MEAN_LOGIT = 2
-    IS_TOP1 = 3
-    LOG_SUM_SQ = 4
+    IS_TOP1 = 2
+    LOG_SUM_SQ = 3  # from here on, the results of `moments.REDUCTIONS` after the entropy
+    MEAN_LOGIT = 4
+
+
+#: The public name of each statistic, and its row. The entropy has a gradient, and its own tensor.
+OUTPUTS = {
+    "entropy": None,
+    "mean_logits": Detail.MEAN_LOGIT,
+    "is_top1": Detail.IS_TOP1,
+    "log_sum_sq_probs": Detail.LOG_SUM_SQ,
+}
 
 
 class Stats(NamedTuple):
@@ -70,6 +76,12 @@ class Stats(NamedTuple):
             like.new_empty(count, dtype=dtype),
             like.new_empty((len(Detail), count), dtype=dtype),
         )
+
+    def output(self, name: str) -> Tensor:
+        """One of `OUTPUTS`. A detail is copied, since backward reads the tensor that holds it."""
+        if (row := OUTPUTS[name]) is None:
+            return self.entropy
+        return self.details[int(row)] > 0 if name == "is_top1" else self.details[int(row)].clone()
 
 
 class Logits(NamedTuple):

@@ -2,75 +2,94 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
 from fastalign.backends.interface import FLOOR, Detail, Moment, Stats, accumulator_dtype
 
 
+class Reduction(NamedTuple):
+    """A sum over the vocabulary. "Adding a per-token statistic" in docs/backends.md has more."""
+
+    term: Callable[..., Tensor]  # of `z − max` and its exponential; with no `rebase`, of `z`
+    rebase: Callable[..., Tensor] | None  # once every `z − max` has changed by `drop = log(factor)`
+    result: Callable[..., Tensor]
+
+
+#: Without `extras` only the first is taken. Those with no `rebase` come last.
+REDUCTIONS = (
+    Reduction(
+        term=lambda below, exps: exps,
+        rebase=lambda own, sums, drop, factor: factor * own,
+        result=lambda own, sums, log_sum, vocabulary: log_sum,
+    ),
+    Reduction(
+        term=lambda below, exps: exps * below,
+        rebase=lambda own, sums, drop, factor: factor * (own + drop * sums),
+        result=lambda own, sums, log_sum, vocabulary: log_sum - own / sums,
+    ),
+    Reduction(
+        term=lambda below, exps: exps.square(),
+        rebase=lambda own, sums, drop, factor: factor.square() * own,
+        result=lambda own, sums, log_sum, vocabulary: own.log() - 2 * log_sum,
+    ),
+    Reduction(lambda z: z, None, lambda own, sums, log_sum, vocabulary: own / vocabulary),
+)
+
+
 def initial(count: int, like: Tensor) -> Tensor:
     """The moments of no columns at all."""
-    moments = like.new_zeros((len(Moment), count), dtype=accumulator_dtype(like.dtype))
-    moments[Moment.MAX].fill_(torch.finfo(moments.dtype).min)
+    dtype = accumulator_dtype(like.dtype)
+    moments = like.new_zeros((Moment.SUM + len(REDUCTIONS), count), dtype=dtype)
+    moments[Moment.MAX].fill_(torch.finfo(dtype).min)
     return moments
 
 
 def measure(z: Tensor, is_target: Tensor, extras: bool) -> tuple[Tensor, Tensor]:
     """The moments of `z[n, c]`, and its `exp(z − max)` with 0 in the target's column."""
-    moments = z.new_zeros((len(Moment), len(z)))
+    moments = initial(len(z), z)
     moments[Moment.TARGET] = torch.where(is_target, z, 0).sum(1)
     others = z.masked_fill(is_target, -torch.inf)
-    moments[Moment.MAX] = others.amax(1).clamp(min=torch.finfo(z.dtype).min)
+    moments[Moment.MAX].clamp_(min=others.amax(1))
     below = others.sub_(moments[Moment.MAX, :, None]).clamp_(min=FLOOR)
     exps = below.exp()
-    moments[Moment.SUM] = exps.sum(1)
-    if extras:
-        moments[Moment.WEIGHTED] = below.mul_(exps).sum(1)
-        moments[Moment.SQUARES] = exps.square().sum(1)
-        moments[Moment.TOTAL] = z.sum(1)
+    for row, each in enumerate(REDUCTIONS if extras else REDUCTIONS[:1], Moment.SUM):
+        moments[row] = (each.term(below, exps) if each.rebase else each.term(z)).sum(1)
     return moments, exps
 
 
+def _rebase(moments: Tensor, maximum: Tensor) -> list[Tensor]:
+    """The sums in `moments`, measured from a maximum that is no smaller."""
+    drop = (moments[Moment.MAX] - maximum).clamp(min=FLOOR)
+    factor, sums = drop.exp(), moments[Moment.SUM :]
+    pairs = zip(REDUCTIONS, sums, strict=True)
+    return [each.rebase(own, sums[0], drop, factor) if each.rebase else own for each, own in pairs]
+
+
 def merge(parts: Tensor) -> Tensor:
-    """Joins the moments `[parts, 6, n]` of disjoint sets of columns."""
-    target, maxima, sums, weighted, squares, total = parts.unbind(1)
-    maximum = maxima.amax(0)
-    drop = (maxima - maximum).clamp(min=FLOOR)
-    factor = drop.exp()
-    return torch.stack(
-        [
-            target.sum(0),
-            maximum,
-            (factor * sums).sum(0),
-            (factor * (weighted + drop * sums)).sum(0),
-            (factor.square() * squares).sum(0),
-            total.sum(0),
-        ]
-    )
+    """Joins the moments `[parts, :, n]` of disjoint sets of columns."""
+    maximum = parts[:, Moment.MAX].amax(0)
+    sums = torch.stack(_rebase(parts.transpose(0, 1), maximum)).sum(1)
+    return torch.stack([parts[:, Moment.TARGET].sum(0), maximum, *sums])
 
 
 def finish(moments: Tensor, vocabulary: int, extras: bool) -> Stats:
     """Puts the target back in, and turns the moments of a whole vocabulary into results."""
-    target, others_max, sums, weighted, squares, total = moments
-    maximum = torch.maximum(target, others_max)
-    others_drop = (others_max - maximum).clamp(min=FLOOR)
-    target_drop = (target - maximum).clamp(min=FLOOR)
-    factor, target_exp = others_drop.exp(), target_drop.exp()
-    others = factor * sums
-    is_top1 = target >= others_max
-    log_sum = torch.where(is_top1, (others + (target_exp - 1)).log1p(), (others + target_exp).log())
-
-    entropy = torch.zeros_like(target)
-    details = moments.new_zeros((len(Detail), len(target)))
-    details[Detail.MAX], details[Detail.LOG_SUM] = maximum, log_sum
-    if extras:
-        weighted = factor * (weighted + others_drop * sums) + target_exp * target_drop
-        entropy = log_sum - weighted / (others + target_exp)
-        squares = factor.square() * squares + target_exp.square()
-        details[Detail.MEAN_LOGIT] = total / vocabulary
-        details[Detail.IS_TOP1] = is_top1
-        details[Detail.LOG_SUM_SQ] = squares.log() - 2 * log_sum
-    return Stats((target - maximum) - log_sum, entropy, details)
+    target, others_max = moments[: Moment.SUM]
+    maximum, is_top1 = torch.maximum(target, others_max), target >= others_max
+    others, below = _rebase(moments, maximum), (target - maximum).clamp(min=FLOOR)
+    exp = below.exp()
+    sums = others[0] + exp
+    log_sum = torch.where(is_top1, (others[0] + (exp - 1)).log1p(), sums.log())
+    results = moments.new_zeros((len(REDUCTIONS), len(target)))
+    for row, each in enumerate(REDUCTIONS if extras else ()):
+        own = others[row] + each.term(below, exp) if each.rebase else others[row]
+        results[row] = each.result(own, sums, log_sum, vocabulary)
+    details = torch.stack([maximum, log_sum, is_top1 & extras, *results[2:]])
+    return Stats((target - maximum) - log_sum, results[1].clone(), details)
 
 
 def coefficients(stats: Stats, grad_logprobs: Tensor, grad_entropy: Tensor | None) -> Tensor:

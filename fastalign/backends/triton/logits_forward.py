@@ -19,18 +19,11 @@ import triton
 import triton.language as tl
 
 from fastalign.backends.interface import Logits, Stats
+from fastalign.backends.triton import softmax
 from fastalign.backends.triton.elementary import exp
 from fastalign.backends.triton.launching import AS_WRITTEN, kernel
 from fastalign.backends.triton.rows import misalignment, row_start
-from fastalign.backends.triton.softmax import (
-    FLOOR,
-    IGNORED,
-    LOWEST,
-    NEVER,
-    rebase,
-    store_rows,
-    store_stats,
-)
+from fastalign.backends.triton.softmax import FLOOR, FROM_MAXIMUM, IGNORED, LOWEST, NEVER, SUMS
 from fastalign.backends.triton.tiles import Tiling
 
 EDGE = tl.constexpr(16)  # a whole 32-byte sector, even in half precision
@@ -39,9 +32,9 @@ SPAN = tl.constexpr(LANES.value - EDGE.value)
 
 
 @triton.jit
-def _add_spans(x: tl.tensor) -> tl.tensor:
+def _add_spans(rows: tl.tuple) -> tl.tuple:
     """`[2, 2, LANES]` to `[1, 1, LANES]`. A sum of two has one order, whatever its layout."""
-    return tl.sum(tl.sum(x, 0, keep_dims=True), 1, keep_dims=True)
+    return softmax.sum_each(softmax.sum_each(rows, 0, True), 1, True)
 
 
 @triton.jit
@@ -91,41 +84,36 @@ def _row_moments(
     body, skipped = vocabulary - 2 * EDGE, target - EDGE
     readable = (body + skew + EDGE - 1) // EDGE * EDGE
     maxima = tl.full((1, 1, LANES), LOWEST, tl.float32)
-    sums = tl.zeros_like(maxima)
-    weighted, squares, totals = sums, sums, sums
+    sums = softmax.repeat(tl.zeros_like(maxima), FROM_MAXIMUM)
+    totals = softmax.repeat(tl.zeros_like(maxima), SUMS - FROM_MAXIMUM)
     for start in tl.range(0, body, 4 * SPAN, num_stages=3):
         address = window + start * stride + spans * stride + lanes * stride
         z = _load_z(address, lanes < readable - start - spans, inverse_temperature)
         if (start + 4 * SPAN > body) | ((start <= skipped) & (skipped < start + 4 * SPAN)):
             inside = lanes < body + skew - start - spans
             if EXTRAS:
-                totals += _add_spans(tl.where(inside, z, 0.0))
+                of_logits = softmax.logit_terms(tl.where(inside, z, 0.0))
+                totals = softmax.add(totals, _add_spans(of_logits))
             z = tl.where(inside & (lanes != skipped + skew - start - spans), z, NEVER)
         elif EXTRAS:
-            totals += _add_spans(z)
+            totals = softmax.add(totals, _add_spans(softmax.logit_terms(z)))
         raised = tl.maximum(maxima, tl.max(tl.max(z, 0, keep_dims=True), 1, keep_dims=True))
-        sums, rebased, rebased_squares = rebase(maxima, sums, weighted, squares, raised)
+        more = _add_spans(softmax.terms(tl.maximum(z - raised, FLOOR), exp(z - raised)))
+        sums = softmax.add(softmax.rebase(maxima, sums, raised), more if EXTRAS else more[:1])
         maxima = raised
-        exps = exp(z - maxima)
-        sums += _add_spans(exps)
-        if EXTRAS:
-            weighted = rebased + _add_spans(exps * tl.maximum(z - maxima, FLOOR))
-            squares = rebased_squares + _add_spans(exps * exps)
 
     used = (lanes >= skew) & (lanes < skew + SPAN)
     others = tl.where(present & (columns != target), edges, NEVER)
     maximum = tl.maximum(tl.max(tl.where(used, maxima, LOWEST)), tl.max(others))
-    sums, weighted, squares = rebase(maxima, sums, weighted, squares, maximum)
-    edge_exps = exp(others - maximum)
-    total = tl.sum(tl.where(used, totals, 0.0).to(tl.float64)) + tl.sum(edges.to(tl.float64))
-    return (
-        tl.where(target >= 0, target_z, float("nan")),
-        maximum,
-        _add_exactly(sums, used, edge_exps),
-        _add_exactly(weighted, used, edge_exps * tl.maximum(others - maximum, FLOOR)),
-        _add_exactly(squares, used, edge_exps * edge_exps),
-        total.to(tl.float32),
-    )
+    sums = softmax.rebase(maxima, sums, maximum)
+    of_edges = softmax.terms(tl.maximum(others - maximum, FLOOR), exp(others - maximum))
+    rows = (tl.where(target >= 0, target_z, float("nan")), maximum)  # type: tl.tuple
+    for i in tl.static_range(FROM_MAXIMUM):
+        rows += (_add_exactly(sums[i], used, of_edges[i]),)
+    for i in tl.static_range(len(totals)):
+        total = tl.sum(tl.where(used, totals[i], 0.0).to(tl.float64))
+        rows += ((total + tl.sum(softmax.logit_terms(edges)[i].to(tl.float64))).to(tl.float32),)
+    return rows
 
 
 @kernel()
@@ -146,13 +134,9 @@ def score_logits(
     EXTRAS: tl.constexpr,
 ) -> None:
     position, count = tl.program_id(0), tl.num_programs(0)
-    logprobs, entropy, details = logprobs + position, entropy + position, details + position
     target = tl.load(targets + position)
-    if target == IGNORED:
-        tl.store(logprobs, 0.0)
-        tl.store(entropy, 0.0)
-        store_rows(details, count, None, (0.0, 0.0, 0.0, 0.0, 0.0))
-    else:
+    rows = softmax.repeat(tl.zeros((), tl.float32), 3 + SUMS)
+    if target != IGNORED:
         inverse_temperature = None
         if inverse_temperatures is not None:
             inverse_temperature = tl.load(inverse_temperatures + position)
@@ -165,7 +149,10 @@ def score_logits(
             DENSE,
             EXTRAS,
         )
-        store_stats(logprobs, entropy, details, count, None, moments, vocabulary, EXTRAS)
+        rows = softmax.finish_rows(moments, vocabulary, EXTRAS)
+    tl.store(logprobs + position, rows[0])
+    tl.store(entropy + position, rows[1])
+    softmax.store_rows(details + position, count, None, rows[2:])
 
 
 def forward(logits: Logits, extras: bool, tiling: Tiling) -> Stats:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from fastalign.backends.triton import softmax
 from fastalign.backends.triton.elementary import exp
 from fastalign.backends.triton.launching import kernel
 from fastalign.backends.triton.matmul import (
@@ -20,16 +21,16 @@ from fastalign.backends.triton.matmul import (
     target_column,
     transform,
 )
-from fastalign.backends.triton.softmax import FLOOR, LOWEST, NEVER, load_rows, rebase, store_rows
+from fastalign.backends.triton.softmax import FLOOR, FROM_MAXIMUM, LOWEST, NEVER, SUMS
 
 
 @triton.jit
 def _measure(z: tl.tensor, target: tl.tensor, remaining: tl.tensor, extras: tl.tensor) -> tl.tuple:
     """A piece's `Moment` rows, its others' `z − MAX`, and the exponential of that."""
-    total = tl.zeros(target.shape, tl.float32)
+    zero, columns = tl.zeros(target.shape, tl.float32), tl.arange(0, PIECE)[None, :]
+    totals = softmax.repeat(zero, SUMS - FROM_MAXIMUM)
     if extras != 0:
-        total = tl.sum(tl.where(tl.arange(0, PIECE)[None, :] < remaining, z, 0.0), 1)
-    columns = tl.arange(0, PIECE)[None, :]
+        totals = softmax.sum_each(softmax.logit_terms(tl.where(columns < remaining, z, 0.0)), 1)
     is_target = columns == target[:, None]
     target_z = tl.sum(tl.where(is_target, z, 0.0), 1)
     z = tl.where(is_target | (columns >= remaining), NEVER, z)
@@ -38,14 +39,13 @@ def _measure(z: tl.tensor, target: tl.tensor, remaining: tl.tensor, extras: tl.t
 
     # Registers are scarcer than exponentials. So what needs both `below` and its exponential takes
     # the exponential again, of the floored value: the compiler would keep an identical one.
-    weighted = tl.zeros_like(maximum)
-    squares = weighted
+    sums = softmax.repeat(zero, FROM_MAXIMUM - 1)
     if extras != 0:
         floored = tl.maximum(below, FLOOR)
-        exps = exp(floored)
-        weighted, squares = tl.sum(exps * floored, 1), tl.sum(exps * exps, 1)
+        sums = softmax.sum_each(softmax.terms(floored, exp(floored))[1:], 1)
     exps = exp(below)
-    return target_z, (maximum, tl.sum(exps, 1), weighted, squares, total), below, exps
+    rows = (maximum, tl.sum(exps, 1))
+    return target_z, rows + sums + totals, below, exps
 
 
 @kernel(aligned=("hidden", "weight"))
@@ -76,7 +76,7 @@ def measure_tiles(
     DESCRIPTORS: tl.constexpr,
     TF32: tl.constexpr,
 ) -> None:
-    """Writes `parts[5, pieces, count]`, the `Moment` rows from `MAX` on, and the target's logit.
+    """Writes `parts[:, pieces, count]`, the `Moment` rows from `MAX` on, and the target's logit.
 
     The cache must suit `locate_piece`.
     """
@@ -109,7 +109,7 @@ def measure_tiles(
         column = target_column(target, first, width)
         target_z, rows, below, exps = _measure(z, column, width - first, extras)
         tl.store(moments + tokens, target_z, column >= 0)
-        store_rows(parts + tile * count + tokens, part_stride, mask & exists, rows)
+        softmax.store_rows(parts + tile * count + tokens, part_stride, mask & exists, rows)
         if first_token < cached:
             tl.store(cache_maxima + tile * cached + tokens, rows[0], (tokens < cached) & exists)
             if CAPPED:
@@ -136,26 +136,18 @@ def fold_tiles(
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     mask = tokens < count
     moments += tokens + tl.cast(count, tl.int64)
-    maximum, sums, weighted, squares, total = load_rows(moments, count, mask, 5)
+    rows = softmax.load_rows(moments, count, mask, 1 + SUMS)
     for first in range(0, pieces, GROUP):
         group = first + tl.arange(0, GROUP)[:, None]
         address = parts + group.to(tl.int64) * count + tokens[None, :]
         present = (group < pieces) & mask[None, :]
         maxima = tl.load(address, present, other=LOWEST)
-        new_sums = tl.load(address + part_stride, present, other=0.0)
-        new_weighted, new_squares, new_total = load_rows(
-            address + 2 * part_stride, part_stride, present & (extras != 0), 3
-        )
-        raised = tl.maximum(maximum, tl.max(maxima, 0))
-        sums, weighted, squares = rebase(maximum, sums, weighted, squares, raised)
-        new_sums, new_weighted, new_squares = rebase(
-            maxima, new_sums, new_weighted, new_squares, raised[None, :]
-        )
-        maximum = raised
-        sums += tl.sum(new_sums, 0)
-        weighted += tl.sum(new_weighted, 0)
-        squares += tl.sum(new_squares, 0)
-        total += tl.sum(new_total, 0)
+        more = softmax.load_rows(address + part_stride, part_stride, present, 1)
+        present &= extras != 0
+        more += softmax.load_rows(address + 2 * part_stride, part_stride, present, SUMS - 1)
+        raised = tl.maximum(rows[0], tl.max(maxima, 0))
+        more = softmax.sum_each(softmax.rebase(maxima, more, raised[None, :]), 0)
+        rows = (raised,) + softmax.add(softmax.rebase(rows[0], rows[1:], raised), more)  # noqa: RUF005
     # Several warps hold copies of one token. All must have read it before one overwrites it.
     tl.debug_barrier()
-    store_rows(moments, count, mask, (maximum, sums, weighted, squares, total))
+    softmax.store_rows(moments, count, mask, rows)

@@ -83,7 +83,7 @@ class TritonSlabKernels(BlasSlabKernels):
     def forward(self, slab: Slab, moments: Tensor, cache: Cache | None, extras: bool) -> None:
         count = self.count
         pieces = blocks(len(slab.weight), CACHE_TILE)
-        parts = moments.new_empty((len(Moment) - 1, pieces, count))
+        parts = moments.new_empty((len(moments) - Moment.MAX, pieces, count))
         if cache is None:
             # Stand-ins of the same types, so that the same machine code runs.
             values, maxima, cached = self._scratch, moments, 0

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fastalign.backends import interface
 from fastalign.backends.interface import Stats
+from fastalign.backends.moments import REDUCTIONS
 from fastalign.backends.triton.elementary import at_least, exp, log1p
 from fastalign.backends.triton.launching import AS_WRITTEN, blocks, kernel
 
@@ -19,8 +20,35 @@ IGNORED = tl.constexpr(interface.IGNORED)
 FLOOR = tl.constexpr(interface.FLOOR)
 LOWEST = tl.constexpr(torch.finfo(torch.float32).min)
 NEVER = tl.constexpr(-torch.inf)  # the logit of a column that is left out
+SUMS = tl.constexpr(len(REDUCTIONS))
+FROM_MAXIMUM = tl.constexpr(sum(each.rebase is not None for each in REDUCTIONS))
 
 _TOKENS = 128
+
+
+# The next four functions declare `REDUCTIONS`, each as one element of a tuple. A tuple of functions
+# would not do: Triton's cache would miss a change to one.
+@triton.jit
+def terms(below: tl.tensor, exps: tl.tensor) -> tl.tuple:
+    return exps, exps * below, exps * exps
+
+
+@triton.jit
+def logit_terms(z: tl.tensor) -> tl.tuple:
+    return (z,)
+
+
+@triton.jit
+def rebase(maximum: tl.tensor, sums: tl.tuple, to: tl.tensor) -> tl.tuple:
+    drop = tl.maximum(maximum - to, FLOOR)
+    factor = exp(drop)
+    moved = factor * sums[0], factor * (sums[1] + drop * sums[0]), factor * factor * sums[2]
+    return moved + sums[FROM_MAXIMUM:]
+
+
+@triton.jit
+def results(sums: tl.tuple, log_sum: tl.tensor, vocabulary: tl.tensor) -> tl.tuple:
+    return log_sum, log_sum - sums[1] / sums[0], tl.log(sums[2]) - 2 * log_sum, sums[3] / vocabulary
 
 
 @triton.jit
@@ -41,42 +69,45 @@ def store_rows(first: tl.tensor, stride: tl.tensor, mask: tl.tensor, rows: tl.tu
 
 
 @triton.jit
-def rebase(
-    maximum: tl.tensor, sums: tl.tensor, weighted: tl.tensor, squares: tl.tensor, to: tl.tensor
-) -> tl.tuple:
-    """The three sums, measured from a maximum that is no smaller."""
-    drop = tl.maximum(maximum - to, FLOOR)
-    factor = exp(drop)
-    return factor * sums, factor * (weighted + drop * sums), factor * factor * squares
+def repeat(x: tl.tensor, count: tl.constexpr) -> tl.tuple:
+    copies = ()  # type: tl.tuple
+    for _ in tl.static_range(count):
+        copies += (x,)
+    return copies
 
 
 @triton.jit
-def store_stats(
-    logprobs: tl.tensor,
-    entropy: tl.tensor,
-    details: tl.tensor,
-    count: tl.tensor,
-    mask: tl.tensor,
-    moments: tl.tuple,
-    vocabulary: tl.tensor,
-    extras: tl.tensor,
-) -> None:
-    """Puts the target back into the `Moment` rows, and writes the results."""
-    target, others_max, sums, weighted, squares, total = moments
-    maximum = at_least(target, others_max)
-    sums, weighted, squares = rebase(others_max, sums, weighted, squares, maximum)
-    target_drop = at_least(target - maximum, FLOOR)
-    target_exp = exp(target_drop)
-    is_top1 = target >= others_max
-    log_sum = tl.where(is_top1, log1p(sums + (target_exp - 1)), tl.log(sums + target_exp))
-    tl.store(logprobs, (target - maximum) - log_sum, mask)
+def add(sums: tl.tuple, more: tl.tuple) -> tl.tuple:
+    """Adds `more` to as many of `sums`, from the first on."""
+    added = ()  # type: tl.tuple
+    for row in tl.static_range(len(more)):
+        added += (sums[row] + more[row],)
+    return added + sums[len(more) :]
 
-    mean_drop = (weighted + target_exp * target_drop) / (sums + target_exp)
-    tl.store(entropy, tl.where(extras, log_sum - mean_drop, 0.0), mask)
-    mean_logit = tl.where(extras, total / vocabulary, 0.0)
-    log_sum_sq = tl.where(extras, tl.log(squares + target_exp * target_exp) - 2 * log_sum, 0.0)
-    top1 = tl.where(is_top1 & extras, 1.0, 0.0)
-    store_rows(details, count, mask, (maximum, log_sum, mean_logit, top1, log_sum_sq))
+
+@triton.jit
+def sum_each(rows: tl.tuple, axis: tl.constexpr, keep_dims: tl.constexpr = False) -> tl.tuple:
+    sums = ()  # type: tl.tuple
+    for row in tl.static_range(len(rows)):
+        sums += (tl.sum(rows[row], axis, keep_dims=keep_dims),)
+    return sums
+
+
+@triton.jit
+def finish_rows(moments: tl.tuple, vocabulary: tl.tensor, extras: tl.tensor) -> tl.tuple:
+    """Puts the target back in, and returns the log-prob, the entropy and the `Detail` rows."""
+    target, others_max = moments[:2]
+    maximum, is_top1 = at_least(target, others_max), target >= others_max
+    others = rebase(others_max, moments[2:], maximum)
+    below = at_least(target - maximum, FLOOR)
+    sums = add(others, terms(below, exp(below)))
+    log_sum = tl.where(is_top1, log1p(others[0] + (exp(below) - 1)), tl.log(sums[0]))
+    found = results(sums, log_sum, vocabulary)
+    rows = ((target - maximum) - log_sum, tl.where(extras, found[1], 0.0))  # type: tl.tuple
+    rows += (maximum, log_sum, tl.where(is_top1 & extras, 1.0, 0.0))
+    for row in tl.static_range(2, SUMS):
+        rows += (tl.where(extras, found[row], 0.0),)
+    return rows
 
 
 @kernel()
@@ -92,16 +123,10 @@ def finish_moments(
 ) -> None:
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     mask = tokens < count
-    store_stats(
-        logprobs + tokens,
-        entropy + tokens,
-        details + tokens,
-        count,
-        mask,
-        load_rows(moments + tokens, count, mask, 6),
-        vocabulary,
-        extras != 0,
-    )
+    rows = finish_rows(load_rows(moments + tokens, count, mask, 2 + SUMS), vocabulary, extras != 0)
+    tl.store(logprobs + tokens, rows[0], mask)
+    tl.store(entropy + tokens, rows[1], mask)
+    store_rows(details + tokens, count, mask, rows[2:])
 
 
 def finish(moments: Tensor, vocabulary: int, extras: bool) -> Stats:

@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from fastalign.backends import gpu
+from fastalign.backends import gpu, interface
 from fastalign.backends import moments as algebra
 from fastalign.backends.interface import IGNORED, Backend, Cache, Coefficient, Logits, Rows, Slab
 from fastalign.backends.policy_epilogue import (
@@ -67,7 +67,7 @@ def compare(
     """Runs one part of `backend`, and lets through whatever its kernels raise.
 
     Args:
-        thorough: Adds a second run with the entropy, a bias and a softcap, and without the cache.
+        thorough: Adds a second run with every output, a bias and a softcap, and without the cache.
             A backend may have to compile other kernels for it.
     """
     trial = _Trial(backend, device, dtype)
@@ -79,8 +79,8 @@ def compare(
 
 def _exact(
     z: Tensor, targets: Tensor, grad_logprobs: Tensor, grad_entropy: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The log-probs and entropy of `z[n, V]`, and the gradient by `z`."""
+) -> tuple[dict[str, Tensor], Tensor]:
+    """The log-probs and each of `OUTPUTS` for `z[n, V]`, and the gradient by `z`."""
     log_p = z.log_softmax(1)
     p = log_p.exp()
     entropy = -(p * log_p).sum(1)
@@ -88,7 +88,22 @@ def _exact(
     gradient = grad_logprobs[:, None] * (is_target - p)
     if grad_entropy is not None:
         gradient -= grad_entropy[:, None] * p * (log_p + entropy[:, None])
-    return (log_p * is_target).sum(1), entropy, gradient
+    logprobs = (log_p * is_target).sum(1)
+    return {
+        "logprobs": logprobs,
+        "entropy": entropy,
+        "mean_logits": z.mean(1),
+        "is_top1": (logprobs >= log_p.amax(1)).double(),
+        "log_sum_sq_probs": p.square().sum(1).log(),
+    }, gradient
+
+
+def _values(
+    source: str, found: interface.Stats, exact: dict[str, Tensor], extras: bool
+) -> Iterator[Finding]:
+    yield _value(f"the log-probs from {source}", found.logprobs, exact["logprobs"])
+    for name in interface.OUTPUTS if extras else ():
+        yield _value(f"the {name} from {source}", found.output(name).float(), exact[name])
 
 
 def _value(quantity: str, found: Tensor, exact: Tensor) -> Finding:
@@ -135,9 +150,7 @@ class _Trial:
         targets = self._targets(z)
         live = torch.arange(count, device="cpu") % length > 0
         grad_logprobs, grad_entropy = self._random(2, count) * live
-        logprobs, entropy, gradient = _exact(
-            z, targets, grad_logprobs, grad_entropy if extras else None
-        )
+        exact, gradient = _exact(z, targets, grad_logprobs, grad_entropy if extras else None)
         gradient = (gradient * inverse_temperature[:, None]).roll(-1, 0)
 
         x[~live.roll(-1)] = math.nan
@@ -152,9 +165,7 @@ class _Trial:
         upstream = self._send(grad_logprobs), self._send(grad_entropy) if extras else None
         self._backend.logits_backward(logits, stats, *upstream, out)
 
-        yield _value("the log-probs from logits", stats.logprobs, logprobs * live)
-        if extras:
-            yield _value("the entropy from logits", stats.entropy, entropy * live)
+        yield from _values("logits", stats, {name: x * live for name, x in exact.items()}, extras)
         limit = _GRADIENT_LIMITS[self._dtype]
         yield _gradient("the logits' gradient", out.view(count, vocabulary), gradient, limit)
 
@@ -171,12 +182,8 @@ class _Trial:
             slope -= (z / softcap).square()
         targets = self._targets(z)
         grad_logprobs, grad_entropy = self._random(2, count)
-        logprobs, entropy, gradient = _exact(
-            z * inverse_temperature[:, None],
-            targets,
-            grad_logprobs,
-            grad_entropy if extras else None,
-        )
+        z *= inverse_temperature[:, None]
+        exact, gradient = _exact(z, targets, grad_logprobs, grad_entropy if extras else None)
         gradient *= slope * inverse_temperature[:, None] * scale
 
         rows = Rows(
@@ -211,9 +218,7 @@ class _Trial:
             kernels.write_bias_grad(bias_grad[columns])
             kernels.add_hidden_grad(slab, hidden_grad)
 
-        yield _value("the log-probs from hidden states", stats.logprobs, logprobs)
-        if extras:
-            yield _value("the entropy from hidden states", stats.entropy, entropy)
+        yield from _values("hidden states", stats, exact, extras)
         limit = _GRADIENT_LIMITS[self._dtype]
         if self._dtype == torch.float32 and self._device.type == "cuda" and gpu.allows_tf32():
             limit = _TF32_LIMIT

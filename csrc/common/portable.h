@@ -32,4 +32,13 @@ enum class Dtype : int { kFloat32, kBFloat16, kFloat16 };
 FASTALIGN_INLINE float at_least(float x, float bound) { return x < bound ? bound : x; }
 FASTALIGN_INLINE float at_most(float x, float bound) { return x > bound ? bound : x; }
 
+// Kahan's summation: `residual` keeps what rounding has dropped from `sum`, and offers it again
+// with the next term. An infinite sum has none, or it would turn into NaN.
+template <class V>
+FASTALIGN_INLINE void add_compensated(V& sum, V& residual, V term) {
+  const V offered = term + residual, total = sum + offered;
+  residual = total - total == V{} ? offered - (total - sum) : V{};
+  sum = total;
+}
+
 }  // namespace fastalign

@@ -25,6 +25,13 @@ struct Math<float> {
   static FASTALIGN_INLINE float at_least(float x, float y) { return fastalign::at_least(x, y); }
 };
 
+template <>
+struct Math<double> {
+  static FASTALIGN_INLINE double fma(double a, double b, double c) { return a * b + c; }
+  static FASTALIGN_INLINE double exp(double x) { return ::exp(x); }
+  static FASTALIGN_INLINE double at_least(double x, double y) { return x < y ? y : x; }
+};
+
 // Of a token's whole vocabulary. `sum` is that of exp(z - max).
 struct Softmax {
   float sum, log_sum, vocabulary;

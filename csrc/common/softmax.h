@@ -19,6 +19,10 @@ enum DetailRow {
   kDetailRows = kOtherResults + kSums - 2
 };
 
+// The moments that run from slab to slab have a further row for each sum: what rounding has dropped
+// from it. Beside one large term, float32 alone would lose a long tail tile by tile.
+constexpr int kResidual = kMomentRows, kRunningRows = kResidual + kSums;
+
 // How many of the sums a kernel takes.
 template <bool kExtras>
 constexpr int kSumsTaken = kExtras ? kSums : 1;
@@ -70,6 +74,21 @@ FASTALIGN_INLINE void store_moments(const Moments& moments, float* rows, int64_t
   rows[kTarget * stride] = moments.target;
   rows[kMax * stride] = moments.max;
   for (int i = 0; i < kSums; ++i) rows[(kSum + i) * stride] = moments.sums[i];
+}
+
+// Rebases a token's running moments, if `max` is larger than their own. It takes double precision,
+// since with rising logits every tile's factor would be rounded the same way.
+FASTALIGN_INLINE void raise_running_max(float* rows, int64_t stride, float max) {
+  if (!(max > rows[kMax * stride])) return;
+  float *sums = rows + kSum * stride, *residuals = rows + kResidual * stride;
+  MomentsOf<double> wide = {0, rows[kMax * stride]};
+  for (int i = 0; i < kSums; ++i) wide.sums[i] = double{sums[i * stride]} + residuals[i * stride];
+  wide.rebase(max);
+  rows[kMax * stride] = max;
+  for (int i = 0; i < kSums; ++i) {
+    const float sum = sums[i * stride] = static_cast<float>(wide.sums[i]);
+    residuals[i * stride] = sum - sum == 0 ? static_cast<float>(wide.sums[i] - sum) : 0;
+  }
 }
 
 // The three arrays of `Stats`, for `count` tokens.

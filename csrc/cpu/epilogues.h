@@ -19,14 +19,22 @@ FASTALIGN_INLINE Bits live_lanes(const bool* live, int64_t count) {
 FASTALIGN_INLINE Vec only(Bits lanes, Vec x) { return Vec(lanes & Bits(x)); }
 
 SequenceSums sequence_sums(const Pairs& pairs, int64_t sequence) {
-  Vec logprob = {}, ratio = {}, length = {};
-  for (int64_t i = pairs.begin(sequence), end = pairs.begin(sequence + 1); i < end; i += kLanes) {
-    const Bits live = live_lanes(pairs.live + i, end - i);
-    const Vec policy = load(pairs.policy + i, end - i);
-    const Vec reference = pairs.per_token_reference ? load(pairs.reference + i, end - i) : Vec{};
-    logprob += only(live, policy);
-    ratio += only(live, policy - reference);
-    length += only(live, splat(1));
+  // Short runs are summed plainly, which hides the latency of the compensated sums.
+  constexpr int kRun = 4 * kLanes;
+  Vec logprob = {}, logprob_residual = {}, ratio = {}, ratio_residual = {}, length = {};
+  const int64_t end = pairs.begin(sequence + 1);
+  for (int64_t first = pairs.begin(sequence); first < end; first += kRun) {
+    Vec run_logprob = {}, run_ratio = {};
+    for (int64_t i = first; i < smaller(first + kRun, end); i += kLanes) {
+      const Bits live = live_lanes(pairs.live + i, end - i);
+      const Vec policy = load(pairs.policy + i, end - i);
+      const Vec reference = pairs.per_token_reference ? load(pairs.reference + i, end - i) : Vec{};
+      run_logprob += only(live, policy);
+      run_ratio += only(live, policy - reference);
+      length += only(live, splat(1));
+    }
+    add_compensated(logprob, logprob_residual, run_logprob);
+    add_compensated(ratio, ratio_residual, run_ratio);
   }
   return {sum_lanes(logprob), sum_lanes(ratio), sum_lanes(length)};
 }

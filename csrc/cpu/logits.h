@@ -12,6 +12,8 @@ namespace fastalign::cpu {
 namespace {
 
 constexpr int kBlock = 1024;
+// Blocks are merged into stretches and those into the row, so that no float32 sum has many terms.
+constexpr int kStretch = 32 * kBlock;
 // How far ahead of the arithmetic a row is prefetched.
 constexpr int kReadAheadBytes = 4096;
 
@@ -22,7 +24,7 @@ FASTALIGN_INLINE float inverse_temperature(const Logits& logits, int64_t positio
 template <class T, bool kExtras>
 Moments row_moments(const T* row, int64_t columns, int64_t stride, int64_t target, float scale) {
   alignas(64) float z[kBlock];
-  VecMoments lanes;
+  VecMoments lanes, earlier;
   float target_logit = NAN;  // stays so for a label that names no column
   for (int64_t first = 0; first < columns; first += kBlock) {
     const T* from = row + first * stride;
@@ -67,7 +69,12 @@ Moments row_moments(const T* row, int64_t columns, int64_t stride, int64_t targe
       add_column<kExtras>(block, load(z + i + kLanes));
     }
     lanes.merge(block);
+    if ((first + kBlock) % kStretch == 0) {
+      earlier.merge(lanes);
+      lanes = VecMoments{};
+    }
   }
+  if (columns >= kStretch) lanes.merge(earlier);
   Moments moments = {target_logit};
   for (int lane = 0; lane < kLanes; ++lane) {
     moments.max = fastalign::at_least(moments.max, lanes.max[lane]);

@@ -142,8 +142,15 @@ class Slabs final : public SlabKernels {
 
   void write_bias_grad(float* out) override {
     parallel_for(columns_, threads_for(columns_ * tokens_, threads_), [&](int64_t column) {
-      Vec sum = {};
-      for (int64_t i = 0; i < tokens_; i += kLanes) sum += load(gradient_row(column) + i);
+      constexpr int kRun = 16 * kLanes;  // short enough for a plain sum
+      Vec sum = {}, residual = {};
+      for (int64_t first = 0; first < tokens_; first += kRun) {
+        Vec run = {};
+        for (int64_t i = first; i < smaller(first + kRun, tokens_); i += kLanes) {
+          run += load(gradient_row(column) + i);
+        }
+        add_compensated(sum, residual, run);
+      }
       out[column] = sum_lanes(sum);
     });
   }
@@ -236,12 +243,29 @@ class Slabs final : public SlabKernels {
   void fold(const float* parts, int64_t tiles, int64_t group, float* moments) const {
     const int64_t first = group * kGroup, end = smaller(first + kGroup, tokens_);
     for (int64_t token = first; token < end; token += kLanes) {
-      VecMoments running = load_moments(moments + token, tokens_, end - token);
+      const int64_t count = smaller(kLanes, end - token);
+      alignas(64) float running[kRunningRows * kLanes];
+      const auto row = [&](int index) { return running + index * kLanes; };
+      for (int i = 0; i < kRunningRows; ++i)
+        store(row(i), load(moments + i * tokens_ + token, count));
       for (int64_t tile = 0; tile < tiles; ++tile) {
-        const float* part = parts + (tile * groups_ + group) * kPartCells + (token - first);
-        running.merge(load_moments(part, kGroup, kLanes));
+        const float* from = parts + (tile * groups_ + group) * kPartCells + (token - first);
+        for (int lane = 0; lane < count; ++lane) {
+          raise_running_max(running + lane, kLanes, from[kMax * kGroup + lane]);
+        }
+        VecMoments part = load_lanes(from, kGroup);
+        part.rebase(load(row(kMax)));
+        store(row(kTarget), load(row(kTarget)) + part.target);
+        FASTALIGN_UNROLL
+        for (int i = 0; i < kSums; ++i) {
+          Vec sum = load(row(kSum + i)), residual = load(row(kResidual + i));
+          add_compensated(sum, residual, part.sums[i]);
+          store(row(kSum + i), sum);
+          store(row(kResidual + i), residual);
+        }
       }
-      store_moments(running, moments + token, tokens_, end - token);
+      for (int i = 0; i < kRunningRows; ++i)
+        store(moments + i * tokens_ + token, load(row(i)), count);
     }
   }
 

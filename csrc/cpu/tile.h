@@ -91,7 +91,7 @@ struct Tile {
         if constexpr (kKeep) store(&values[v][lane], capped ? e * slope(z * unscale) : e);
       }
       found.target = target_logit;
-      store_moments(found, moments + lane, kGroup, kLanes);
+      store_lanes(found, moments + lane, kGroup);
     }
   }
 

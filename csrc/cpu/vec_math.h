@@ -74,20 +74,19 @@ FASTALIGN_INLINE Vec add_column(VecMoments& moments, Vec z) {
   return e;
 }
 
-// `rows` points at the first of `count` tokens in an array [kMomentRows, stride].
-FASTALIGN_INLINE VecMoments load_moments(const float* rows, int64_t stride, int64_t count) {
-  VecMoments moments = {load(rows + kTarget * stride, count), load(rows + kMax * stride, count)};
+// `rows` points at the first of kLanes tokens in an array [kMomentRows, stride].
+FASTALIGN_INLINE VecMoments load_lanes(const float* rows, int64_t stride) {
+  VecMoments moments = {load(rows + kTarget * stride), load(rows + kMax * stride)};
   FASTALIGN_UNROLL
-  for (int i = 0; i < kSums; ++i) moments.sums[i] = load(rows + (kSum + i) * stride, count);
+  for (int i = 0; i < kSums; ++i) moments.sums[i] = load(rows + (kSum + i) * stride);
   return moments;
 }
 
-FASTALIGN_INLINE void store_moments(const VecMoments& moments, float* rows, int64_t stride,
-                                    int64_t count) {
-  store(rows + kTarget * stride, moments.target, count);
-  store(rows + kMax * stride, moments.max, count);
+FASTALIGN_INLINE void store_lanes(const VecMoments& moments, float* rows, int64_t stride) {
+  store(rows + kTarget * stride, moments.target);
+  store(rows + kMax * stride, moments.max);
   FASTALIGN_UNROLL
-  for (int i = 0; i < kSums; ++i) store(rows + (kSum + i) * stride, moments.sums[i], count);
+  for (int i = 0; i < kSums; ++i) store(rows + (kSum + i) * stride, moments.sums[i]);
 }
 
 // The gradient of a column other than the target; see `Coefficients`.

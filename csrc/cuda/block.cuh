@@ -9,7 +9,10 @@ namespace fastalign::cuda {
 constexpr int kLanes = 32, kWarps = 8, kThreads = kLanes * kWarps;
 
 struct Add {
-  __device__ __forceinline__ float operator()(float a, float b) const { return a + b; }
+  template <class T>
+  __device__ __forceinline__ T operator()(T a, T b) const {
+    return a + b;
+  }
 };
 
 // Drops a NaN, which the sum of exponentials then carries to the result.
@@ -18,8 +21,8 @@ struct Larger {
 };
 
 // Combines the lanes whose indices are equal modulo `kSpacing`. Each of them gets the result.
-template <int kSpacing = 1, class Combine>
-__device__ __forceinline__ float warp_reduce(float value, Combine combine) {
+template <int kSpacing = 1, class T, class Combine>
+__device__ __forceinline__ T warp_reduce(T value, Combine combine) {
 #pragma unroll
   for (int distance = kLanes / 2; distance >= kSpacing; distance /= 2) {
     value = combine(value, __shfl_xor_sync(0xffffffffu, value, distance));
@@ -28,12 +31,12 @@ __device__ __forceinline__ float warp_reduce(float value, Combine combine) {
 }
 
 // Combines each of `kCount` values over the block. Every thread calls it, and gets the results.
-template <int kCount, class Combine>
-__device__ __forceinline__ void block_reduce(float* values, Combine combine) {
-  __shared__ float of_warp[kCount][kWarps];
+template <int kCount, class T, class Combine>
+__device__ __forceinline__ void block_reduce(T* values, Combine combine) {
+  __shared__ T of_warp[kCount][kWarps];
 #pragma unroll
   for (int i = 0; i < kCount; ++i) {
-    const float value = warp_reduce(values[i], combine);
+    const T value = warp_reduce(values[i], combine);
     if (threadIdx.x % kLanes == 0) of_warp[i][threadIdx.x / kLanes] = value;
   }
   __syncthreads();

@@ -143,17 +143,24 @@ __global__ void __launch_bounds__(kThreads, kExtras ? 3 : 4)
   const int target = static_cast<int>(label), columns = row.columns();
   const float factor = inverse_temperature(logits, position);
 
-  Moments moments;
+  // Each step is summed apart and then added with compensation, or the thread that holds a large
+  // logit would lose its thousands of small ones.
+  Moments moments, residuals;
   for (int first = threadIdx.x * kChunk<T>; first < columns; first += kStep<T>) {
     Step<T> z;
     row.read(first, z);
+    Moments step = {0, moments.max};
     for_each<T>(z, [&](float& value) { value *= factor; });
-    for_each<T>(z, [&](float value) { moments.add_logit<kExtras>(value); });
+    for_each<T>(z, [&](float value) { step.add_logit<kExtras>(value); });
     replace<T>(z, first, target, columns, -INFINITY);
-    float max = moments.max;
-    for_each<T>(z, [&](float value) { max = fmaxf(max, value); });
-    moments.rebase(max);
-    for_each<T>(z, [&](float value) { add_column<kExtras>(moments, value); });
+    for_each<T>(z, [&](float value) { step.max = fmaxf(step.max, value); });
+    moments.rebase(step.max);
+    residuals.rebase(step.max);
+    for_each<T>(z, [&](float value) { add_column<kExtras>(step, value); });
+#pragma unroll
+    for (int s = 0; s < kSumsTaken<kExtras>; ++s) {
+      add_compensated(moments.sums[s], residuals.sums[s], step.sums[s]);
+    }
   }
 
   moments.target = row.at(target) * factor;

@@ -26,7 +26,7 @@ void logits_backward(Stream stream, const Logits& logits, const Stats& stats,
 // Below, `products` is `slab.weight` times the hidden states in float32, and `out` is the gradient.
 // Both are [c, tokens], start at a multiple of 16 bytes, and hold whole tiles of tokens.
 
-// `partials` is scratch memory, [tiles of columns, kMomentRows, n].
+// `partials` is scratch memory, [tiles of columns, kMomentRows, n]. `moments` is [kRunningRows, n].
 void slab_forward(Stream stream, const Rows& rows, const Slab& slab, const Matrix& products,
                   const Cache& cache, float* partials, float* moments, bool extras);
 

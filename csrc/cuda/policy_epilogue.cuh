@@ -7,7 +7,7 @@
 namespace fastalign::cuda {
 
 struct BlockTeam {
-  using Sum = float;
+  using Sum = double;  // a thread may add thousands of tokens
   __device__ __forceinline__ int rank() const { return threadIdx.x; }
   __device__ __forceinline__ int size() const { return kThreads; }
   __device__ __forceinline__ Sum sum(Sum value) const {

@@ -8,7 +8,7 @@
 namespace fastalign::cuda {
 
 __device__ __forceinline__ SequenceSums sum_sequence(const Pairs& pairs, int64_t sequence) {
-  float sums[3] = {};
+  double sums[3] = {};  // a thread may add thousands of tokens
   const int64_t end = pairs.begin(sequence + 1);
 #pragma unroll 4
   for (int64_t token = pairs.begin(sequence) + threadIdx.x; token < end; token += kThreads) {
@@ -20,7 +20,7 @@ __device__ __forceinline__ SequenceSums sum_sequence(const Pairs& pairs, int64_t
     sums[2] += live;
   }
   block_reduce<3>(sums, Add());
-  return {sums[0], sums[1], sums[2]};
+  return {static_cast<float>(sums[0]), static_cast<float>(sums[1]), static_cast<float>(sums[2])};
 }
 
 __device__ __forceinline__ void spread(const Pairs& pairs, int64_t sequence, float value,

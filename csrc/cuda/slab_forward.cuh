@@ -140,8 +140,13 @@ __global__ void __launch_bounds__(kThreads)
   for (int other = 1; other < kWarps; ++other) {
     merged.merge(load_moments(&of_warp[other][lane], kLanes));
   }
-  merged.merge(load_moments(moments + token, count));
-  store_moments(merged, moments + token, count);
+  float* running = moments + token;
+  raise_running_max(running, count, merged.max);
+  merged.rebase(running[kMax * count]);
+#pragma unroll
+  for (int s = 0; s < kSums; ++s) {
+    add_compensated(running[(kSum + s) * count], running[(kResidual + s) * count], merged.sums[s]);
+  }
 }
 
 __global__ void __launch_bounds__(kThreads)

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fastalign.backends import blas, gpu
 from fastalign.backends.interface import Backend, Cache, Logits, Rows, Slab, Stats
+from fastalign.backends.moments import RESIDUAL
 from fastalign.backends.policy_epilogue import (
     PolicyEpilogue,
     PolicyOptions,
@@ -53,7 +54,7 @@ class CudaSlabKernels(blas.BlasSlabKernels):
 
     def forward(self, slab: Slab, moments: Tensor, cache: Cache | None, extras: bool) -> None:
         tiles = -(-len(slab.weight) // self._extension.TILE_COLUMNS)
-        partials = moments.new_empty((tiles, len(moments), self.count))
+        partials = moments.new_empty((tiles, RESIDUAL, self.count))
         arguments = (self.rows, slab, self._products(slab, 0), cache, partials, moments, extras)
         _launch(self._extension.slab_forward, self._device, *arguments)
 

@@ -30,7 +30,8 @@ def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
 class Moment(IntEnum):
     """Rows of `moments[:, n]`: what a token needs to know of the columns seen so far.
 
-    The target stays out of the sums, so that `1 − p` is exact for a confident token.
+    The target stays out of the sums, so that `1 − p` is exact for a confident token. After the
+    sums come as many residuals: what rounding has dropped from each, to be added with the next slab.
     """
 
     TARGET = 0  # z_y; 0 until its column is seen

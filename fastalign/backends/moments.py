@@ -39,11 +39,14 @@ REDUCTIONS = (
     Reduction(lambda z: z, None, lambda own, sums, log_sum, vocabulary: own / vocabulary),
 )
 
+#: The first row of the residuals, and so the number of rows that a single tile has.
+RESIDUAL = Moment.SUM + len(REDUCTIONS)
+
 
 def initial(count: int, like: Tensor) -> Tensor:
     """The moments of no columns at all."""
     dtype = accumulator_dtype(like.dtype)
-    moments = like.new_zeros((Moment.SUM + len(REDUCTIONS), count), dtype=dtype)
+    moments = like.new_zeros((RESIDUAL + len(REDUCTIONS), count), dtype=dtype)
     moments[Moment.MAX].fill_(torch.finfo(dtype).min)
     return moments
 
@@ -64,16 +67,20 @@ def measure(z: Tensor, is_target: Tensor, extras: bool) -> tuple[Tensor, Tensor]
 def _rebase(moments: Tensor, maximum: Tensor) -> list[Tensor]:
     """The sums in `moments`, measured from a maximum that is no smaller."""
     drop = (moments[Moment.MAX] - maximum).clamp(min=FLOOR)
-    factor, sums = drop.exp(), moments[Moment.SUM :]
+    factor, sums = drop.exp(), moments[Moment.SUM : RESIDUAL]
     pairs = zip(REDUCTIONS, sums, strict=True)
     return [each.rebase(own, sums[0], drop, factor) if each.rebase else own for each, own in pairs]
 
 
 def merge(parts: Tensor) -> Tensor:
     """Joins the moments `[parts, :, n]` of disjoint sets of columns."""
-    maximum = parts[:, Moment.MAX].amax(0)
-    sums = torch.stack(_rebase(parts.transpose(0, 1), maximum)).sum(1)
-    return torch.stack([parts[:, Moment.TARGET].sum(0), maximum, *sums])
+    has_float64 = parts.device.type in ("cpu", "cuda")
+    wide = parts.transpose(0, 1).to(torch.float64 if has_float64 else parts.dtype, copy=True)
+    wide[Moment.SUM : RESIDUAL] += wide[RESIDUAL:]
+    maximum = wide[Moment.MAX].amax(0)
+    sums = torch.stack(_rebase(wide, maximum)).sum(1)
+    residuals = (sums - sums.to(parts.dtype)).nan_to_num_(0, 0, 0)  # an infinite sum has none
+    return torch.stack([wide[Moment.TARGET].sum(0), maximum, *sums, *residuals]).to(parts.dtype)
 
 
 def finish(moments: Tensor, vocabulary: int, extras: bool) -> Stats:

@@ -36,8 +36,8 @@ def _sequence_sums(
     PER_TOKEN: tl.constexpr,
 ) -> tl.tuple:
     """The sums of the log-probs, of the log-ratios and of 1 over the live tokens."""
-    logprobs = tl.zeros((_BLOCK,), tl.float32)
-    ratios, lengths = logprobs, logprobs
+    logprobs = tl.zeros((_BLOCK,), tl.float64)  # a lane may add hundreds of tokens
+    ratios, lengths = logprobs, tl.zeros((_BLOCK,), tl.float32)
     for start in range(bounds[0], bounds[1], _BLOCK):
         positions = start + tl.arange(0, _BLOCK)
         mask = tl.load(live + positions, positions < bounds[1], other=0) != 0
@@ -46,9 +46,9 @@ def _sequence_sums(
         lengths += mask.to(tl.float32)
         if PER_TOKEN:
             ratios += logprob - tl.load(reference + positions, mask, other=0.0)
-    total, length = tl.sum(logprobs, 0), tl.sum(lengths, 0)
+    total, length = tl.sum(logprobs, 0).to(tl.float32), tl.sum(lengths, 0)
     if PER_TOKEN:
-        ratio = tl.sum(ratios, 0)
+        ratio = tl.sum(ratios, 0).to(tl.float32)
     else:
         ratio = total - tl.load(reference + sequence, length > 0, other=0.0)
     return total, ratio, length

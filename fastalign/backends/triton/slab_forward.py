@@ -118,6 +118,26 @@ def measure_tiles(
             store_piece(cache, cache_stride, exps, first_token, cached, first, width)
 
 
+@triton.jit
+def _accumulate(rows: tl.tuple, raised: tl.tensor, more: tl.tuple) -> tl.tuple:
+    """Adds sums that are measured from `raised` to the `Moment` rows from `MAX` on, in float64.
+
+    The result is split into sums and residuals at once, so that a slab's end rounds nothing more.
+    """
+    wide = ()  # type: tl.tuple
+    for i in tl.static_range(SUMS):
+        wide += (rows[1 + i].to(tl.float64) + rows[1 + SUMS + i],)
+    wide = softmax.add(softmax.rebase(rows[0].to(tl.float64), wide, raised), more)
+    sums = (raised,)  # type: tl.tuple
+    residuals = ()  # type: tl.tuple
+    for i in tl.static_range(SUMS):
+        rounded = wide[i].to(tl.float32)
+        sums += (rounded,)
+        is_finite = tl.abs(rounded) < float("inf")
+        residuals += (tl.where(is_finite, (wide[i] - rounded).to(tl.float32), 0.0),)
+    return sums + residuals
+
+
 @kernel()
 def fold_tiles(
     moments: tl.tensor,
@@ -136,7 +156,7 @@ def fold_tiles(
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     mask = tokens < count
     moments += tokens + tl.cast(count, tl.int64)
-    rows = softmax.load_rows(moments, count, mask, 1 + SUMS)
+    rows = softmax.load_rows(moments, count, mask, 1 + 2 * SUMS)
     for first in range(0, pieces, GROUP):
         group = first + tl.arange(0, GROUP)[:, None]
         address = parts + group.to(tl.int64) * count + tokens[None, :]
@@ -147,7 +167,7 @@ def fold_tiles(
         more += softmax.load_rows(address + 2 * part_stride, part_stride, present, SUMS - 1)
         raised = tl.maximum(rows[0], tl.max(maxima, 0))
         more = softmax.sum_each(softmax.rebase(maxima, more, raised[None, :]), 0)
-        rows = (raised,) + softmax.add(softmax.rebase(rows[0], rows[1:], raised), more)  # noqa: RUF005
+        rows = _accumulate(rows, raised, more)
     # Several warps hold copies of one token. All must have read it before one overwrites it.
     tl.debug_barrier()
     softmax.store_rows(moments, count, mask, rows)

@@ -11,6 +11,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from fastalign.backends import gpu
 from fastalign.backends.blas import WIDTH_STEP, BlasSlabKernels
 from fastalign.backends.interface import Cache, Moment, Rows, Slab
+from fastalign.backends.moments import RESIDUAL
 from fastalign.backends.triton.launching import AS_WRITTEN, blocks
 from fastalign.backends.triton.slab_forward import fold_tiles, measure_tiles
 from fastalign.backends.triton.slab_gradient import recompute_tiles, rescale_cache
@@ -83,7 +84,7 @@ class TritonSlabKernels(BlasSlabKernels):
     def forward(self, slab: Slab, moments: Tensor, cache: Cache | None, extras: bool) -> None:
         count = self.count
         pieces = blocks(len(slab.weight), CACHE_TILE)
-        parts = moments.new_empty((len(moments) - Moment.MAX, pieces, count))
+        parts = moments.new_empty((RESIDUAL - Moment.MAX, pieces, count))
         if cache is None:
             # Stand-ins of the same types, so that the same machine code runs.
             values, maxima, cached = self._scratch, moments, 0

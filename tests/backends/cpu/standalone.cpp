@@ -122,7 +122,7 @@ void check(const Kernels& kernels, Dtype dtype, double limit) {
       kernels.new_slab_kernels({hidden.matrix, targets.data(), ones.data(), 1, 0}, 2));
   const Slab slab = {0, weight.matrix, nullptr};
   Array cached(dtype, kColumns, 64), weight_grad(dtype, kColumns, kHidden);
-  std::vector<float> moments(kMomentRows * kTokens), maxima(2 * 64), rows(5 * kTokens);
+  std::vector<float> moments(kRunningRows * kTokens), maxima(2 * 64), rows(5 * kTokens);
   std::fill_n(&moments[kMax * kTokens], kTokens, kLowest);
   slabs->forward(slab, moments.data(), {cached.matrix, maxima.data()}, false);
   for (int64_t n = 0; n < kTokens; ++n) {

@@ -17,8 +17,10 @@
 
 inline void __syncthreads() { host::sync_block(); }
 
-inline float __shfl_xor_sync(unsigned mask, float value, int distance) {
-  return host::shuffle_xor(mask, value, distance);
+// A double holds any float exactly.
+template <class T>
+T __shfl_xor_sync(unsigned mask, T value, int distance) {
+  return static_cast<T>(host::shuffle_xor(mask, value, distance));
 }
 
 inline uint32_t __funnelshift_r(uint32_t low, uint32_t high, uint32_t bits) {

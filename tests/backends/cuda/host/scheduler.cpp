@@ -50,7 +50,7 @@ struct Thread {
   void* sanitizer_fiber;
   bool started;
   State state;
-  float offered, received;
+  double offered, received;
   int distance;
 };
 
@@ -222,7 +222,7 @@ void sync_block() {
   acquire(barrier);
 }
 
-float shuffle_xor(unsigned mask, float value, int distance) {
+double shuffle_xor(unsigned mask, double value, int distance) {
   if (mask != 0xffffffffu || distance / kLanes) fail("only whole warps can shuffle here");
   current->offered = value;
   current->distance = distance;

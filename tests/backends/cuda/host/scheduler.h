@@ -11,6 +11,6 @@ namespace host {
 cudaError_t run_grid(const cudaLaunchConfig_t& config, void (*body)(const void*),
                      const void* argument);
 void sync_block();
-float shuffle_xor(unsigned mask, float value, int distance);
+double shuffle_xor(unsigned mask, double value, int distance);
 
 }  // namespace host

@@ -1,0 +1,48 @@
+"""The sum of `dh` over the slabs of a vocabulary."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fastalign.backends.interface import Slab, SlabKernels
+
+# A float32 sum is rounded every few hundred columns, by up to 6e-8 of the total. Over a flat tail
+# the errors share a sign, and pass 1e-5 beyond about twice this many columns.
+_STRETCH = 2**15
+
+
+class HiddenGradSum:
+    """Sums a long vocabulary a stretch at a time, in a second buffer `[n, H]`.
+
+    Only float32 needs that: in half precision, rounding `G` costs far more than the sum does.
+    """
+
+    def __init__(self, kernels: SlabKernels, dtype: torch.dtype, vocabulary: int) -> None:
+        self._kernels, self._recent, self._columns = kernels, kernels.new_hidden_grad(), 0
+        self._earlier: Tensor | None = None
+        if dtype == torch.float32 and vocabulary > 2 * _STRETCH:
+            self._earlier = self._recent.new_zeros(self._recent.shape)
+            self._drop = self._recent.new_zeros(len(self._recent))  # not yet applied to `_earlier`
+
+    def add(self, slab: Slab) -> None:
+        """Adds the share of the slab whose gradient the kernels hold."""
+        if self._earlier is not None and self._columns >= _STRETCH:
+            self._earlier.copy_(self.total())
+            self._recent.zero_()
+            self._drop.zero_()
+            self._columns = 0
+        self._kernels.add_hidden_grad(slab, self._recent)
+        self._columns += len(slab.weight)
+
+    def rebase(self, drop: Tensor) -> None:
+        """Multiplies each token's sum so far by `exp(drop)`."""
+        self._recent *= drop.exp()[:, None]
+        if self._earlier is not None:
+            self._drop += drop
+
+    def total(self) -> Tensor:
+        """`[n, H]`. Call it once, after the last slab."""
+        if self._earlier is not None:
+            self._recent.addcmul_(self._earlier, self._drop.exp()[:, None])
+        return self._recent

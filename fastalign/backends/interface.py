@@ -31,7 +31,7 @@ class Moment(IntEnum):
     """Rows of `moments[:, n]`: what a token needs to know of the columns seen so far.
 
     The target stays out of the sums, so that `1 − p` is exact for a confident token. After the
-    sums come as many residuals: what rounding has dropped from each, to be added with the next slab.
+    sums come as many residuals: what rounding has dropped from each, for the next slab to add.
     """
 
     TARGET = 0  # z_y; 0 until its column is seen
@@ -79,10 +79,10 @@ class Stats(NamedTuple):
         )
 
     def output(self, name: str) -> Tensor:
-        """One of `OUTPUTS`. A detail is copied, since backward reads the tensor that holds it."""
+        """One of `OUTPUTS`. It may share memory with what backward reads."""
         if (row := OUTPUTS[name]) is None:
             return self.entropy
-        return self.details[int(row)] > 0 if name == "is_top1" else self.details[int(row)].clone()
+        return self.details[int(row)] > 0 if name == "is_top1" else self.details[int(row)]
 
 
 class Logits(NamedTuple):

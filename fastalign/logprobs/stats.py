@@ -11,13 +11,11 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from fastalign.arguments import check_choice, check_tensor
-from fastalign.backends.interface import Detail, Stats
+from fastalign.backends.interface import OUTPUTS
 from fastalign.logprobs.head_ops import from_hidden
 from fastalign.logprobs.lazy import LazyLogits
 from fastalign.logprobs.logits_ops import from_logits
 from fastalign.logprobs.targets import Common, Targets, parse_targets
-
-OUTPUTS = ("entropy", "mean_logits", "is_top1", "log_sum_sq_probs")
 
 #: Kernels count positions and columns in 32 bits. Offsets into memory have 64.
 MAX_SIZE = 2**31 - 2**16
@@ -90,7 +88,7 @@ def token_stats(
     if isinstance(outputs, str):
         raise TypeError(f"outputs is a sequence of names; write outputs=({outputs!r},).")
     for name in outputs:
-        check_choice("each of outputs", name, OUTPUTS)
+        check_choice("each of outputs", name, tuple(OUTPUTS))
     targets = parse_targets(labels, common)
     check_inplace(logits, targets)
     if detach_entropy and "entropy" not in outputs:
@@ -132,7 +130,7 @@ def compute(
         _check_shape(name, logits, targets)
         _check_size(logits.shape[-1], targets)
         stats = from_logits(logits, targets, bool(outputs))
-    fields = {output: _field(stats, output) for output in outputs}
+    fields = {output: stats.output(output) for output in outputs}
     if "entropy" in fields and entropy_grad is False:
         fields["entropy"] = fields["entropy"].detach()
     return {"logprobs": stats.logprobs, **fields}
@@ -155,12 +153,3 @@ def _check_size(vocabulary: int, targets: Targets) -> None:
         raise ValueError(
             f"Got {positions} positions and {vocabulary} columns; the limit of each is {MAX_SIZE}."
         )
-
-
-def _field(stats: Stats, name: str) -> Tensor:
-    if name == "entropy":
-        return stats.entropy
-    if name == "is_top1":
-        return stats.details[int(Detail.IS_TOP1)] > 0
-    row = Detail.MEAN_LOGIT if name == "mean_logits" else Detail.LOG_SUM_SQ
-    return stats.details[int(row)]

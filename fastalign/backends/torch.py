@@ -120,7 +120,8 @@ class TorchSlabKernels(SlabKernels):
         return torch.zeros_like(self._hidden)
 
     def add_hidden_grad(self, slab: Slab, out: Tensor) -> None:
-        out.addmm_(self._gradient, slab.weight.to(out.dtype))
+        # Not `addmm_`: a CPU's BLAS may add each small term straight to the large total.
+        out += self._gradient @ slab.weight.to(out.dtype)
 
     def write_weight_grad(self, out: Tensor) -> None:
         out.copy_(self._gradient.T @ self._hidden)

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fastalign.backends import moments as algebra
+from fastalign.backends.hidden_grad import HiddenGradSum
 from fastalign.backends.interface import Backend, Cache, Rows, Slab, Stats, accumulator_dtype
 from fastalign.logprobs.sharding import Shard
 
@@ -92,7 +93,9 @@ class Walk:
     ) -> Gradients:
         """Backward. `cache` may lie in `weight_grad`; for `slots` see `SlabKernels.gradient`."""
         backend, kernels, weight = self.backend, self.kernels, self.head.weight
-        rows_grad = kernels.new_hidden_grad() if needs.hidden else None
+        rows_sum = (
+            HiddenGradSum(kernels, self.rows.hidden.dtype, len(weight)) if needs.hidden else None
+        )
         bias_grad = coefficients.new_empty(len(weight)) if needs.bias else None
         staging = None
         if needs.weight and is_transposed(weight):
@@ -110,9 +113,9 @@ class Walk:
                     backend.copy(out, weight_grad[entries])
             if bias_grad is not None:
                 kernels.write_bias_grad(bias_grad[entries])
-            if rows_grad is not None:
-                kernels.add_hidden_grad(slab, rows_grad)
-        return Gradients(rows_grad, weight_grad, bias_grad)
+            if rows_sum is not None:
+                rows_sum.add(slab)
+        return Gradients(None if rows_sum is None else rows_sum.total(), weight_grad, bias_grad)
 
 
 def is_transposed(weight: Tensor) -> bool:

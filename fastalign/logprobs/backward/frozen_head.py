@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fastalign.backends import moments as algebra
+from fastalign.backends.hidden_grad import HiddenGradSum
 from fastalign.backends.interface import Coefficient, Moment, Stats
 from fastalign.logprobs.backward.cached import new_cache
 from fastalign.logprobs.backward.interface import Backward, Upstream, raw_coefficients
@@ -28,7 +29,7 @@ class FrozenHead(Backward):
         moments = algebra.initial(count, rows.hidden)
         scratch = new_cache(walk, min(kernels.width, len(weight)), count)
         # Σ_{v≠y} exp(z_v − max) · slope_v · W_v, for the maximum so far.
-        self._direction = total = kernels.new_hidden_grad()
+        others = HiddenGradSum(kernels, rows.hidden.dtype, len(weight))
         coefficients = moments.new_zeros((len(Coefficient), count))
         coefficients[Coefficient.BASE].fill_(1)
         old_max, new_max = coefficients[Coefficient.MAX], moments[Moment.MAX]
@@ -36,11 +37,12 @@ class FrozenHead(Backward):
         for slab in walk.slabs():
             cache = walk.cache_of(slab._replace(start=0), scratch)
             kernels.forward(slab, moments, cache, extras)
-            total *= old_max.sub_(new_max).exp_()[:, None]
+            others.rebase(old_max.sub_(new_max))
             old_max.copy_(new_max)
             kernels.gradient(slab, coefficients, cache, None)
-            kernels.add_hidden_grad(slab, total)
+            others.add(slab)
 
+        self._direction = total = others.total()
         stats = walk.finish(moments, extras)
         if len(weight) > 0:
             ones = torch.ones_like(new_max)

@@ -1,0 +1,87 @@
+"""Sums of very many equal terms, whose float32 rounding errors all have one sign."""
+
+import math
+
+import pytest
+import torch
+
+import fastalign as fa
+from fastalign.backends import moments, registry
+from fastalign.backends.interface import Rows, Slab
+from fastalign.backends.preference_epilogue import PreferenceEpilogue
+from tests.suite.cases import OUTPUTS, assert_gradients, assert_values, build, with_logits
+
+VOCABULARY, TOKENS = 1_000_000, 2**17
+FEW_ULP = 4 * 2**-23
+
+
+def skip_if_simulated(target):
+    if target.backend in ("cuda", "triton") and target.device == "cpu":
+        pytest.skip("too slow without a card; test_small_parts_add_up covers the same sums")
+
+
+@pytest.mark.parametrize("form", ["logits", "head", "frozen"])
+@pytest.mark.parametrize("shape", ["peak", "ramp"])
+def test_a_million_columns(target, form, shape):
+    if form != "logits":
+        skip_if_simulated(target)
+    weight = torch.full((VOCABULARY, 2), 7.3)
+    if shape == "peak":
+        weight[0, 0] += 21
+    else:  # every tile raises the maximum
+        weight[:, 0] = torch.arange(VOCABULARY) * 2**-20
+    weight[5, 1] = 0
+    case = build(target, form, [[1.0, 0.0]], weight, [5])
+    exact_case = case.exact()
+    stats, exact = case.stats(), exact_case.naive()
+    for name in ("logprobs", *OUTPUTS):
+        assert_values(getattr(stats, name), getattr(exact, name))
+    assert_gradients(case.gradients(stats.logprobs), exact_case.gradients(exact.logprobs))
+
+
+def test_small_parts_add_up(target):
+    """Each slab is too small to change a float32 sum of 1, and together they change it."""
+    backend, one = registry.load(target.backend), torch.ones(1, device=target.device)
+    rows = Rows(one[:, None], torch.zeros_like(one, dtype=torch.int64), one, 1.0, 0.0)
+    kernels, running = backend.slab_kernels(rows), moments.initial(1, one)
+    logits = [0.0, 0.0] + [-17.0] * 24
+    for start, logit in enumerate(logits):
+        kernels.forward(Slab(start, logit * one[:, None], None), running, None, False)
+    found = backend.finish(running, len(logits), False).logprobs.item()
+    assert found == pytest.approx(-math.log(2 + 24 * math.exp(-17)), abs=2e-7)
+
+
+@pytest.mark.parametrize("form", ["logits", "head"])
+def test_an_infinite_sum_stays_infinite(target, form):
+    logits = torch.zeros(1, 9000)
+    logits[0, 1] = -math.inf
+    assert with_logits(target, form, logits, [0]).stats().mean_logits.item() == -math.inf
+
+
+def test_the_head_gradient_of_many_equal_tokens(target):
+    skip_if_simulated(target)
+    tensors = torch.full((TOKENS, 16), 0.7), torch.randn(32, 16) / 4
+    case = build(target, "head", *tensors, torch.zeros(TOKENS).long(), torch.randn(32))
+    exact = case.exact()
+    assert_gradients(case.gradients(case.logprobs()), exact.gradients(exact.naive().logprobs))
+
+
+def constant_logprobs(target):
+    if not isinstance(registry.load(target.backend), PreferenceEpilogue):
+        pytest.skip("no fused epilogue")
+    logprobs = torch.tensor([[-0.7], [-2.3]], device=target.device).repeat(1, TOKENS)
+    return logprobs, torch.zeros_like(logprobs, dtype=torch.int64)
+
+
+def test_the_sums_of_a_long_pair(target):
+    logprobs, labels = constant_logprobs(target)
+    sums = logprobs.double().sum(1).float()
+    _, metrics = fa.dpo_loss(logprobs, labels, sums, beta=1.0, backend=target.backend)
+    assert abs(metrics["rewards/margins"]) <= FEW_ULP * sums.abs().max()
+
+
+def test_the_sum_of_a_long_rollout(target):
+    logprobs, labels = constant_logprobs(target)
+    advantages = logprobs.new_full((2,), 0.7)
+    loss, _ = fa.grpo_loss(logprobs, labels, advantages, backend=target.backend)
+    assert loss.item() == pytest.approx(-advantages[0].item(), rel=FEW_ULP)

@@ -10,7 +10,16 @@ import torch
 from torch import Tensor
 
 from fastalign.backends import IMPORTING_PROCESS
-from fastalign.backends.interface import Backend, Cache, Logits, Rows, Slab, SlabKernels, Stats
+from fastalign.backends.interface import (
+    Backend,
+    Cache,
+    Incoming,
+    Logits,
+    Rows,
+    Slab,
+    SlabKernels,
+    Stats,
+)
 from fastalign.backends.policy_epilogue import (
     PolicyEpilogue,
     PolicyOptions,
@@ -18,10 +27,10 @@ from fastalign.backends.policy_epilogue import (
     Rollouts,
 )
 from fastalign.backends.preference_epilogue import (
+    PairResults,
     Pairs,
     PreferenceEpilogue,
     PreferenceOptions,
-    PreferenceTerm,
 )
 
 
@@ -89,16 +98,9 @@ class CpuBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
         return stats
 
     def logits_backward(
-        self,
-        logits: Logits,
-        stats: Stats,
-        grad_logprobs: Tensor,
-        grad_entropy: Tensor | None,
-        out: Tensor,
+        self, logits: Logits, stats: Stats, incoming: Incoming, out: Tensor
     ) -> None:
-        self._kernels.logits_backward(
-            logits, stats, grad_logprobs, grad_entropy, out, self._threads
-        )
+        self._kernels.logits_backward(logits, stats, *incoming, out, self._threads)
 
     def slab_kernels(self, rows: Rows) -> SlabKernels:
         return CpuSlabKernels(self._kernels.slab_kernels(rows, self._threads), rows)
@@ -122,12 +124,9 @@ class CpuBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
             out.copy_(source)
 
     def preference_epilogue(
-        self, pairs: Pairs, options: PreferenceOptions
-    ) -> tuple[Tensor, Tensor]:
-        terms = pairs.policy.new_empty((len(PreferenceTerm), pairs.pair_count))
-        derivative = torch.empty_like(pairs.policy)
-        self._kernels.preference_epilogue(pairs, options, terms, derivative, self._threads)
-        return terms, derivative
+        self, pairs: Pairs, options: PreferenceOptions, out: PairResults
+    ) -> None:
+        self._kernels.preference_epilogue(pairs, options, *out, self._threads)
 
     def policy_epilogue(
         self, rollouts: Rollouts, options: PolicyOptions, out: PolicyResults

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from fastalign.backends import blas, gpu
-from fastalign.backends.interface import Backend, Cache, Logits, Rows, Slab, Stats
+from fastalign.backends.interface import Backend, Cache, Incoming, Logits, Rows, Slab, Stats
 from fastalign.backends.moments import RESIDUAL
 from fastalign.backends.policy_epilogue import (
     PolicyEpilogue,
@@ -20,10 +20,10 @@ from fastalign.backends.policy_epilogue import (
     Rollouts,
 )
 from fastalign.backends.preference_epilogue import (
+    PairResults,
     Pairs,
     PreferenceEpilogue,
     PreferenceOptions,
-    PreferenceTerm,
 )
 
 _EXTENSION = "fastalign.backends._cuda"
@@ -112,14 +112,9 @@ class CudaBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
         return stats
 
     def logits_backward(
-        self,
-        logits: Logits,
-        stats: Stats,
-        grad_logprobs: Tensor,
-        grad_entropy: Tensor | None,
-        out: Tensor,
+        self, logits: Logits, stats: Stats, incoming: Incoming, out: Tensor
     ) -> None:
-        arguments = (logits, stats, grad_logprobs, grad_entropy, out)
+        arguments = (logits, stats, *incoming, out)
         _launch(self._extension.logits_backward, out.device, *arguments)
 
     def slab_kernels(self, rows: Rows) -> CudaSlabKernels:
@@ -131,14 +126,9 @@ class CudaBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
         return stats
 
     def preference_epilogue(
-        self, pairs: Pairs, options: PreferenceOptions
-    ) -> tuple[Tensor, Tensor]:
-        terms = pairs.policy.new_empty((len(PreferenceTerm), pairs.pair_count))
-        derivative = torch.empty_like(pairs.policy)
-        _launch(
-            self._extension.preference_epilogue, terms.device, pairs, options, terms, derivative
-        )
-        return terms, derivative
+        self, pairs: Pairs, options: PreferenceOptions, out: PairResults
+    ) -> None:
+        _launch(self._extension.preference_epilogue, pairs.policy.device, pairs, options, *out)
 
     def policy_epilogue(
         self, rollouts: Rollouts, options: PolicyOptions, out: PolicyResults

@@ -10,7 +10,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -83,6 +83,26 @@ class Stats(NamedTuple):
         if (row := OUTPUTS[name]) is None:
             return self.entropy
         return self.details[int(row)] > 0 if name == "is_top1" else self.details[int(row)]
+
+
+class Incoming(NamedTuple):
+    """The gradients of the primitive's results."""
+
+    grad_logprobs: Tensor
+    grad_entropy: Tensor | None
+
+    @staticmethod
+    def of(results: Any, grads: Any) -> Incoming:
+        """From autograd's, which are None for a result that nothing used."""
+        by_logprobs = (
+            torch.zeros_like(results.logprobs) if grads.logprobs is None else grads.logprobs
+        )
+        return Incoming(by_logprobs, grads.entropy)
+
+    def is_nonzero(self) -> Tensor:
+        """For each token, whether either gradient is."""
+        found = self.grad_logprobs != 0
+        return found if self.grad_entropy is None else found | (self.grad_entropy != 0)
 
 
 class Logits(NamedTuple):
@@ -219,12 +239,7 @@ class Backend(ABC):
 
     @abstractmethod
     def logits_backward(
-        self,
-        logits: Logits,
-        stats: Stats,
-        grad_logprobs: Tensor,
-        grad_entropy: Tensor | None,
-        out: Tensor,
+        self, logits: Logits, stats: Stats, incoming: Incoming, out: Tensor
     ) -> None:
         """Writes every element of `out[B, T, V]`, which has any strides and may be the logits.
 

@@ -74,11 +74,15 @@ class Pairs(NamedTuple):
     pair_count: int
 
 
+#: The `PreferenceTerm` rows, and `[N]` derivatives of the summed loss by `policy`.
+PairResults = tuple[Tensor, Tensor]
+
+
 class PreferenceEpilogue(ABC):
     """A backend that fuses `objectives.dpo`, as `csrc/common/preference_epilogue.h` does."""
 
     @abstractmethod
     def preference_epilogue(
-        self, pairs: Pairs, options: PreferenceOptions
-    ) -> tuple[Tensor, Tensor]:
-        """The `PreferenceTerm` rows, and `[N]` derivatives of the summed loss by `policy`."""
+        self, pairs: Pairs, options: PreferenceOptions, out: PairResults
+    ) -> None:
+        """Writes every element of `out`."""

@@ -14,6 +14,7 @@ from fastalign.backends.interface import (
     Backend,
     Cache,
     Coefficient,
+    Incoming,
     Logits,
     Moment,
     Rows,
@@ -151,18 +152,10 @@ class TorchBackend(Backend):
         return Stats(*(torch.where(live, x, 0) for x in self.finish(moments, vocabulary, extras)))
 
     def logits_backward(
-        self,
-        logits: Logits,
-        stats: Stats,
-        grad_logprobs: Tensor,
-        grad_entropy: Tensor | None,
-        out: Tensor,
+        self, logits: Logits, stats: Stats, incoming: Incoming, out: Tensor
     ) -> None:
-        active = grad_logprobs != 0
-        if grad_entropy is not None:
-            active |= grad_entropy != 0
-        active &= logits.targets != IGNORED
-        coefficients = algebra.coefficients(stats, grad_logprobs, grad_entropy)
+        active = incoming.is_nonzero() & (logits.targets != IGNORED)
+        coefficients = algebra.coefficients(stats, *incoming)
         if logits.inverse_temperature is not None:
             coefficients[Coefficient.BASE :] *= logits.inverse_temperature
         for chunk, index, z in _chunks(logits, active):

@@ -16,13 +16,19 @@ from fastalign.logprobs.slabs import Head, Walk
 
 
 class HeadCall(NamedTuple):
-    """A `LazyLogits` and its `Targets`. `needs` holds the fields of `Needs`."""
+    """A `LazyLogits` and its `Targets`.
+
+    Attributes:
+        numbers: The scale and the softcap (0 for none).
+        traced_numbers: Replaces them under the compiler, which would make a graph for each float.
+        needs: The fields of `Needs`.
+    """
 
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
-    scale: Tensor | None
-    softcap: Tensor | None
+    numbers: list[float]
+    traced_numbers: Tensor | None
     dtype: torch.dtype
     group: str | None
     targets: Tensor
@@ -39,12 +45,13 @@ def start_walk(call: HeadCall, shard: Shard, positions: Tensor) -> Walk:
         inverse_temperature = torch.ones_like(positions, dtype=accumulator_dtype(call.dtype))
     else:
         inverse_temperature = call.inverse_temperature.index_select(0, positions)
+    scale, softcap = call.numbers if call.traced_numbers is None else call.traced_numbers.tolist()
     rows = Rows(
         hidden=states.index_select(0, minus(positions, call.shift)).to(call.dtype).contiguous(),
         targets=minus(call.targets.index_select(0, positions), shard.start),
         inverse_temperature=inverse_temperature,
-        scale=1.0 if call.scale is None else float(call.scale),
-        softcap=0.0 if call.softcap is None else float(call.softcap),
+        scale=scale,
+        softcap=softcap,
     )
     backend = select(call.backend, states.device, call.dtype, "head")
     return Walk(backend, Head(call.weight, call.bias, shard), rows)

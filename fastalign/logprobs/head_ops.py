@@ -16,8 +16,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fastalign.arguments import check_label_range
-from fastalign.backends.interface import IGNORED, Stats, accumulator_dtype
+from fastalign.arguments import check_label_range, scalar
+from fastalign.backends.interface import IGNORED, Incoming, Stats, accumulator_dtype
 from fastalign.backends.registry import select
 from fastalign.logprobs import sharding
 from fastalign.logprobs.backward import Backward, Recompute, choose
@@ -30,7 +30,6 @@ from fastalign.logprobs.head_call import (
     start_walk,
 )
 from fastalign.logprobs.lazy import LazyLogits
-from fastalign.logprobs.logits_ops import Incoming
 from fastalign.logprobs.operators import Derivative, operator
 from fastalign.logprobs.slabs import Needs, is_transposed
 from fastalign.logprobs.targets import LiveRows, Targets
@@ -68,10 +67,11 @@ def from_hidden(
     if targets.live_rows is None:
         targets.live_rows = live_rows(_Labels(targets.ids))
     inputs = (logits._hidden, logits._weight, logits._bias)
+    traced = torch.compiler.is_compiling() and logits._numbers != [1, 0]
     call = HeadCall(
         *inputs,
-        scale=logits._scale,
-        softcap=logits._softcap,
+        numbers=[] if traced else logits._numbers,
+        traced_numbers=torch.stack([scalar(x) for x in logits._numbers]) if traced else None,
         dtype=logits._dtype,
         group=logits._group,
         targets=targets.ids,
@@ -126,7 +126,7 @@ def _head_forward(call: HeadCall, live: LiveRows, options: _Options) -> _Results
 
 def _head_backward(call: HeadCall, saved: _Results, incoming: Incoming) -> _Gradients:
     shard, hidden = sharding.locate(call.weight, call.targets, call.group), call.hidden
-    upstream = Upstream(call, shard, Stats(*saved[:-1]), *incoming)
+    upstream = Upstream(call, shard, Stats(*saved[:-1]), incoming)
     with _no_autocast(hidden.device):
         found = _pending.get(saved.key.untyped_storage(), Recompute()).gradients(upstream)
     hidden_grad = None

@@ -32,7 +32,7 @@ class LazyLogits:
             over the group, in rank order. Every rank passes the same hidden states and labels.
     """
 
-    __slots__ = ("_bias", "_cache", "_dtype", "_group", "_hidden", "_scale", "_softcap", "_weight")
+    __slots__ = ("_bias", "_cache", "_dtype", "_group", "_hidden", "_numbers", "_weight")
 
     def __init__(
         self,
@@ -56,7 +56,7 @@ class LazyLogits:
         scale = check_number("scale", scale)
         softcap = 0.0 if softcap is None else check_number("softcap", softcap, above=0)
         self._hidden, self._weight, self._bias, self._group = hidden, weight, bias, group
-        self._scale, self._softcap = _operand(scale, unless=1), _operand(softcap, unless=0)
+        self._numbers = [scale, softcap]
         self._cache, self._dtype = cache_bytes, _matmul_dtype(hidden, weight)
 
     def __repr__(self) -> str:
@@ -84,11 +84,6 @@ def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, *, sharded: 
     for name, tensor in (("weight", weight), ("bias", bias)):
         if tensor is not None and tensor.device != hidden.device:
             raise ValueError(f"{name} is on {tensor.device} but hidden is on {hidden.device}.")
-
-
-def _operand(number: float, unless: float) -> Tensor | None:
-    """An operator that took a float would be compiled again for each of its values."""
-    return None if number == unless else torch.ones((), dtype=torch.float64, device="cpu") * number
 
 
 def _matmul_dtype(hidden: Tensor, weight: Tensor) -> torch.dtype:

@@ -2,32 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastalign.arguments import check_allocated, check_label_range
-from fastalign.backends.interface import IGNORED, Backend, Logits, Stats, accumulator_dtype
+from fastalign.backends.interface import (
+    IGNORED,
+    Backend,
+    Incoming,
+    Logits,
+    Stats,
+    accumulator_dtype,
+)
 from fastalign.backends.registry import select
 from fastalign.logprobs import saved_hooks
 from fastalign.logprobs.operators import Derivative, dense, operator
 from fastalign.logprobs.targets import Targets
-
-
-class Incoming(NamedTuple):
-    """The gradients of the primitive's results."""
-
-    grad_logprobs: Tensor
-    grad_entropy: Tensor | None
-
-    @staticmethod
-    def of(results: Any, grads: Any) -> Incoming:
-        """From autograd's, which are None for a result that nothing used."""
-        by_logprobs = (
-            torch.zeros_like(results.logprobs) if grads.logprobs is None else grads.logprobs
-        )
-        return Incoming(by_logprobs, grads.entropy)
 
 
 class _Options(NamedTuple):
@@ -93,7 +85,7 @@ def _logits_backward_into(
         check_allocated("logits", logits.values)
         # Saved-tensor hooks may give any tensor back with other strides.
         logits, stats = dense(logits, but="values"), dense(stats)
-        _backend(logits, options).logits_backward(logits, stats, *dense(incoming), gradient.out)
+        _backend(logits, options).logits_backward(logits, stats, dense(incoming), gradient.out)
 
 
 def _logits_backward(

@@ -61,11 +61,7 @@ def sampler_correction(
 
 
 def high_entropy_mask(
-    entropy: Tensor,
-    mask: Tensor,
-    *,
-    top: float = 0.2,
-    process_group: ProcessGroup | None = None,
+    entropy: Tensor, mask: Tensor, *, top: float = 0.2, process_group: ProcessGroup | None = None
 ) -> Tensor:
     """1 for the share `top` of the live tokens with the highest entropy (arXiv 2506.01939).
 

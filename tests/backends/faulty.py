@@ -19,14 +19,16 @@ class Sound(TorchBackend):
 
 
 class WrongGradient(Sound):
-    def logits_backward(self, logits, stats, grad_logprobs, grad_entropy, out):
-        super().logits_backward(logits, stats, grad_logprobs * 1.02, grad_entropy, out)
+    def logits_backward(self, logits, stats, incoming, out):
+        super().logits_backward(
+            logits, stats, incoming._replace(grad_logprobs=incoming.grad_logprobs * 1.02), out
+        )
 
 
 class LosesLastColumn(Sound):
-    def logits_backward(self, logits, stats, grad_logprobs, grad_entropy, out):
+    def logits_backward(self, logits, stats, incoming, out):
         last = out[..., -1].clone()
-        super().logits_backward(logits, stats, grad_logprobs, grad_entropy, out)
+        super().logits_backward(logits, stats, incoming, out)
         out[..., -1] = last
 
 

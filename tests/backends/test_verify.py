@@ -45,7 +45,7 @@ def test_faults_in_the_epilogues_are_found():
     pairs, tokens = backend.preference_epilogue, backend.policy_epilogue
     with mock.patch.multiple(
         backend,
-        preference_epilogue=lambda arrays, options: pairs(arrays, options._replace(smoothing=0.01)),
+        preference_epilogue=lambda x, options, out: pairs(x, options._replace(smoothing=0.01), out),
         policy_epilogue=lambda arrays, options, out: tokens(
             arrays, options._replace(log_high=0.2), out
         ),

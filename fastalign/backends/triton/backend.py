@@ -8,14 +8,19 @@ import torch
 from torch import Tensor
 
 from fastalign.backends import gpu
-from fastalign.backends.interface import Backend, Logits, Rows, SlabKernels, Stats
+from fastalign.backends.interface import Backend, Incoming, Logits, Rows, SlabKernels, Stats
 from fastalign.backends.policy_epilogue import (
     PolicyEpilogue,
     PolicyOptions,
     PolicyResults,
     Rollouts,
 )
-from fastalign.backends.preference_epilogue import Pairs, PreferenceEpilogue, PreferenceOptions
+from fastalign.backends.preference_epilogue import (
+    PairResults,
+    Pairs,
+    PreferenceEpilogue,
+    PreferenceOptions,
+)
 from fastalign.backends.triton import logits_backward, logits_forward, softmax
 from fastalign.backends.triton.policy_epilogue import policy_epilogue
 from fastalign.backends.triton.preference_epilogue import preference_epilogue
@@ -56,16 +61,11 @@ class TritonBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
             return logits_forward.forward(logits, extras, self.tiling(device))
 
     def logits_backward(
-        self,
-        logits: Logits,
-        stats: Stats,
-        grad_logprobs: Tensor,
-        grad_entropy: Tensor | None,
-        out: Tensor,
+        self, logits: Logits, stats: Stats, incoming: Incoming, out: Tensor
     ) -> None:
         tiling = self.tiling(out.device)
         with gpu.guard(out.device):
-            logits_backward.backward(logits, stats, grad_logprobs, grad_entropy, out, tiling)
+            logits_backward.backward(logits, stats, incoming, out, tiling)
 
     def slab_kernels(self, rows: Rows) -> SlabKernels:
         return TritonSlabKernels(rows, self.tiling(rows.hidden.device))
@@ -75,10 +75,10 @@ class TritonBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
             return softmax.finish(moments, vocabulary, extras)
 
     def preference_epilogue(
-        self, pairs: Pairs, options: PreferenceOptions
-    ) -> tuple[Tensor, Tensor]:
+        self, pairs: Pairs, options: PreferenceOptions, out: PairResults
+    ) -> None:
         with gpu.guard(pairs.policy.device):
-            return preference_epilogue(pairs, options)
+            preference_epilogue(pairs, options, out)
 
     def policy_epilogue(
         self, rollouts: Rollouts, options: PolicyOptions, out: PolicyResults

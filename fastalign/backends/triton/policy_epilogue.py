@@ -105,7 +105,8 @@ def finish_sequences(
     begin, end = sequence_bounds(offsets, sequence, length)
     zeros = tl.zeros((_BLOCK,), tl.float32)
 
-    lengths, log_ratios, drifts = zeros, zeros, zeros
+    wide = zeros.to(tl.float64)  # a lane may add hundreds of tokens
+    lengths, log_ratios, drifts = zeros, wide, zeros
     for start in range(begin, end, _BLOCK):
         _, mask, _, log_ratio = _load_block(policy, old, live, start, end)
         lengths += mask.to(tl.float32)
@@ -114,12 +115,12 @@ def finish_sequences(
     live_count = tl.sum(lengths, 0)
     inverse_length = tl.div_rn(1.0, tl.maximum(live_count, 1.0))
     per_token = tl.where(level == _MEAN, inverse_length, 1.0)  # dx / d log-prob
-    sequence_ratio = tl.sum(log_ratios, 0) * per_token
+    sequence_ratio = tl.sum(log_ratios, 0).to(tl.float32) * per_token
     scale = tl.where(average != 0, inverse_length, 1.0)
     if reshape is not None:
         power, log_high = load_rows(reshape, 1, True, 2)
 
-    losses, surrogates, kls, entropies, by_ratios = zeros, zeros, zeros, zeros, zeros
+    losses, surrogates, kls, entropies, by_ratios = wide, wide, wide, wide, wide
     lows, highs, duals = zeros, zeros, zeros
     for start in range(begin, end, _BLOCK):
         positions, mask, logprob, log_ratio = _load_block(policy, old, live, start, end)
@@ -187,7 +188,7 @@ def finish_sequences(
 
     # A sequence's ratio carries every token's loss to every token.
     if (level != _TOKEN) & (form == _CLIPPED):
-        shared = scale * per_token * tl.sum(by_ratios, 0)
+        shared = scale * per_token * tl.sum(by_ratios, 0).to(tl.float32)
         tl.debug_barrier()  # a position need not go to the thread that wrote it
         for start in range(begin, end, _BLOCK):
             positions = start + tl.arange(0, _BLOCK)

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from fastalign.backends.preference_epilogue import (
     BetaMode,
     Link,
+    PairResults,
     Pairs,
     PreferenceOptions,
-    PreferenceTerm,
 )
 from fastalign.backends.triton.elementary import at_least, expm1, log_sigmoid, sigmoid
 from fastalign.backends.triton.launching import AS_WRITTEN, kernel
@@ -135,24 +134,11 @@ def finish_pairs(
     _spread(derivative, live, rejected, by_rejected)
 
 
-def preference_epilogue(pairs: Pairs, options: PreferenceOptions) -> tuple[Tensor, Tensor]:
+def preference_epilogue(pairs: Pairs, options: PreferenceOptions, out: PairResults) -> None:
     """`PreferenceEpilogue.preference_epilogue`."""
-    policy, count = pairs.policy, pairs.pair_count
-    terms, derivative = (
-        policy.new_empty((len(PreferenceTerm), count)),
-        policy.new_empty(len(policy)),
+    arguments = pairs._asdict() | options._asdict() | {"terms": out[0], "derivative": out[1]}
+    count, arguments["PER_TOKEN"] = (
+        arguments.pop("pair_count"),
+        arguments.pop("per_token_reference"),
     )
-    finish_pairs[(count,)](
-        policy,
-        pairs.reference,
-        pairs.live,
-        pairs.offsets,
-        pairs.per_pair,
-        len(policy) // (2 * count),
-        terms,
-        derivative,
-        *options,
-        PER_TOKEN=pairs.per_token_reference,
-        **AS_WRITTEN,
-    )
-    return terms, derivative
+    finish_pairs[(count,)](length=len(pairs.policy) // (2 * count), **arguments, **AS_WRITTEN)

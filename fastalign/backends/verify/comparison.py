@@ -163,7 +163,7 @@ class _Trial:
         stats = self._backend.logits_forward(logits, extras)
         out = self._unwritten(batch, length, vocabulary, dtype=self._dtype)
         upstream = self._send(grad_logprobs), self._send(grad_entropy) if extras else None
-        self._backend.logits_backward(logits, stats, *upstream, out)
+        self._backend.logits_backward(logits, stats, interface.Incoming(*upstream), out)
 
         yield from _values("logits", stats, {name: x * live for name, x in exact.items()}, extras)
         limit = _GRADIENT_LIMITS[self._dtype]
@@ -254,8 +254,9 @@ class _Trial:
             per_token_reference=True,
             pair_count=2,
         )
-        options = PreferenceOptions(int(Link.SIGMOID), int(BetaMode.CONSTANT), beta, 0.0, 0.0, 0.0)
-        terms, derivative = self._backend.preference_epilogue(pairs, options)
+        options = PreferenceOptions(int(Link.SIGMOID), int(BetaMode.CONSTANT), beta)
+        terms, derivative = self._unwritten(len(PreferenceTerm), 2), self._unwritten(live.numel())
+        self._backend.preference_epilogue(pairs, options, (terms, derivative))
         yield _value("the DPO loss", terms[PreferenceTerm.LOSS], -z.sigmoid().log())
         limit = _GRADIENT_LIMITS[torch.float32]
         yield _gradient("the DPO loss's gradient", derivative.view(4, -1), exact, limit)

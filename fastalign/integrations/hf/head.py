@@ -26,12 +26,7 @@ from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from fastalign import LazyLogits
-from fastalign.integrations.hf.modules import (
-    head_intercepted,
-    intercepted,
-    refusal,
-    undisturbed,
-)
+from fastalign.integrations.hf.modules import head_intercepted, intercepted, refusal, undisturbed
 
 _TINY = 2.0**-30
 _SWEEP = 100.0

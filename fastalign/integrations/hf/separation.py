@@ -10,10 +10,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fastalign.integrations.hf.head import whole
-from fastalign.integrations.hf.modules import (
-    head_intercepted,
-    undisturbed,
-)
+from fastalign.integrations.hf.modules import head_intercepted, undisturbed
 from fastalign.integrations.hf.packing import Packing
 from fastalign.integrations.hf.verdicts import conditions, hooks_of, verdicts_of
 

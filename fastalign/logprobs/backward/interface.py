@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastalign.backends import moments as algebra
-from fastalign.backends.interface import IGNORED, Coefficient, Detail, Rows, Stats
+from fastalign.backends.interface import IGNORED, Coefficient, Detail, Incoming, Rows, Stats
 from fastalign.logprobs.head_call import HeadCall, check_still_there, chosen_first, start_walk
 from fastalign.logprobs.sharding import Shard
 from fastalign.logprobs.slabs import Gradients, Needs, Walk
@@ -24,15 +24,11 @@ class Upstream:
 
     positions: Tensor
 
-    def __init__(
-        self, call: HeadCall, shard: Shard, stats: Stats, logprobs: Tensor, entropy: Tensor | None
-    ) -> None:
-        self.call, self.shard, self.stats = call, shard, stats
-        self.logprobs, self.entropy, self.needs = logprobs, entropy, Needs(*call.needs)
-        self._live, self.active = call.targets != IGNORED, logprobs != 0
-        if entropy is not None:
-            self.active |= entropy != 0
-        self.active &= self._live
+    def __init__(self, call: HeadCall, shard: Shard, stats: Stats, incoming: Incoming) -> None:
+        self.call, self.shard, self.stats, self.needs = call, shard, stats, Needs(*call.needs)
+        self.logprobs, self.entropy = incoming
+        self._live = call.targets != IGNORED
+        self.active = incoming.is_nonzero() & self._live
 
     def slots(self) -> Tensor:
         """Which of forward's rows each live position was."""

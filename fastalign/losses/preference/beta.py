@@ -7,13 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fastalign.arguments import (
-    check_choice,
-    check_number,
-    check_tensor,
-    positive_or_nan,
-    readable,
-)
+from fastalign.arguments import check_choice, check_number, check_tensor, positive_or_nan, readable
 from fastalign.losses.common.batch import Batch
 from fastalign.objectives.dpo import dynamic_beta
 

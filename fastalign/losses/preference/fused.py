@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import torch
 from torch import Tensor
 
 from fastalign.backends.preference_epilogue import (
@@ -50,16 +51,17 @@ def run_fused(
     return preference_epilogue(pairs, options, Chosen(batch.targets.backend))
 
 
-def _preference_epilogue(pairs: Pairs, options: PreferenceOptions, chosen: Chosen) -> Fused:
-    kernels, new = epilogue_backend(chosen.backend, pairs.policy), pairs.policy.new_empty
-    assert isinstance(kernels, PreferenceEpilogue)
-    terms, derivative = kernels.preference_epilogue(dense(pairs), options)
-    return Fused(terms[PreferenceTerm.LOSS].sum(), terms, derivative, new(0), new(0))
-
-
-def _fake(pairs: Pairs, *_: object) -> Fused:
+def _empty(pairs: Pairs, *_: object) -> Fused:
     new, terms = pairs.policy.new_empty, (len(PreferenceTerm), pairs.pair_count)
     return Fused(new(()), new(terms), new(pairs.policy.shape), new(0), new(0))
 
 
-preference_epilogue = operator(_preference_epilogue, fake=_fake, derivative=SCALED)
+def _preference_epilogue(pairs: Pairs, options: PreferenceOptions, chosen: Chosen) -> Fused:
+    kernels, results = epilogue_backend(chosen.backend, pairs.policy), _empty(pairs)
+    assert isinstance(kernels, PreferenceEpilogue)
+    kernels.preference_epilogue(dense(pairs), options, (results.terms, results.by_policy))
+    torch.sum(results.terms[PreferenceTerm.LOSS], 0, out=results.total)
+    return results
+
+
+preference_epilogue = operator(_preference_epilogue, fake=_empty, derivative=SCALED)

@@ -8,13 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from fastalign.arguments import (
-    both,
-    check_alike,
-    check_choice,
-    check_number,
-    read_mask,
-)
+from fastalign.arguments import both, check_alike, check_choice, check_number, read_mask
 from fastalign.logprobs.targets import Common
 from fastalign.losses.common.batch import Batch, LossOutput, Source, check_normalizer, divide
 from fastalign.losses.preference.beta import Beta, beta_values, check_beta

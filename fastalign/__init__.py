@@ -1,6 +1,7 @@
 """Fused kernels for the losses that align language models."""
 
 from fastalign import signals
+from fastalign.logprobs.backward.shortlist import kept_share
 from fastalign.logprobs.lazy import LazyLogits
 from fastalign.logprobs.stats import TokenStats, token_logprobs, token_stats
 from fastalign.losses.common.batch import LossOutput
@@ -28,6 +29,7 @@ __all__ = [
     "dpo_loss",
     "grpo_loss",
     "is_reshape_loss",
+    "kept_share",
     "kto_loss",
     "orpo_loss",
     "ppo_loss",

@@ -43,7 +43,15 @@ struct Rows {
 struct Slab {
   int64_t start;
   Matrix weight;
-  const float* bias;  // may be null
+  const float* bias;               // may be null
+  const float* factors = nullptr;  // may be null
+};
+
+// `sums` is null if nothing is to be noted.
+struct Squares {
+  const float* target_logits = nullptr;
+  float* sums = nullptr;
+  int64_t stride = 0;
 };
 
 struct Cache {

@@ -72,7 +72,14 @@ inline Rows rows(py::handle object) {
 
 inline Slab slab(py::handle object) {
   return {object.attr("start").cast<int64_t>(), matrix(object.attr("weight")),
-          pointer<const float>(object.attr("bias"))};
+          pointer<const float>(object.attr("bias")), pointer<const float>(object.attr("factors"))};
+}
+
+inline Squares squares(py::handle object) {
+  if (object.is_none()) return {};
+  const Matrix sums = matrix(object.attr("sums"));
+  return {pointer<const float>(object.attr("target_logits")), static_cast<float*>(sums.data),
+          sums.stride};
 }
 
 inline Cache cache(py::handle object) {

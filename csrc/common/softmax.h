@@ -91,6 +91,18 @@ FASTALIGN_INLINE void raise_running_max(float* rows, int64_t stride, float max) 
   }
 }
 
+// What turns a tile's exp(z - tile_max) into an upper bound on p; see `Squares`. `max` and `sum`
+// are the moments of the earlier slabs.
+template <class V>
+FASTALIGN_INLINE V to_probability(V tile_max, V tile_sum, V max, V sum, V target_logit) {
+  using M = Math<V>;
+  const V top = M::at_least(M::at_least(max, target_logit), tile_max);
+  const auto from_top = [top](V z) { return M::exp(M::at_least(z - top, kFloor - V{})); };
+  const V own = from_top(tile_max),
+          total = own * tile_sum + from_top(max) * sum + from_top(target_logit);
+  return own / M::at_least(total, 1 - V{});  // it is less only where every logit is minus infinity
+}
+
 // The three arrays of `Stats`, for `count` tokens.
 struct Stats {
   float* logprobs;

@@ -18,7 +18,8 @@ class SlabKernels {
   virtual int64_t width() const = 0;
   // The row stride that `add_hidden_grad` needs: it writes whole vectors.
   virtual int64_t hidden_grad_stride() const = 0;
-  virtual void forward(const Slab& slab, float* moments, const Cache& cache, bool extras) = 0;
+  virtual void forward(const Slab& slab, float* moments, const Cache& cache, bool extras,
+                       const Squares& squares = {}) = 0;
   virtual void gradient(const Slab& slab, const float* coefficients, const Cache& cache,
                         const int64_t* slots, int64_t cached) = 0;
   virtual void add_hidden_grad(const Slab& slab, float* out) = 0;

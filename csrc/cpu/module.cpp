@@ -35,9 +35,10 @@ void bind_slab_kernels(py::module_& module) {
       .def_property_readonly("width", &SlabKernels::width)
       .def_property_readonly("hidden_grad_stride", &SlabKernels::hidden_grad_stride)
       .def("forward",
-           [](Self self, py::handle slab, py::handle moments, py::handle cache, bool extras) {
+           [](Self self, py::handle slab, py::handle moments, py::handle cache, bool extras,
+              py::handle squares) {
              run(&SlabKernels::forward, self, python::slab(slab), pointer<float>(moments),
-                 python::cache(cache), extras);
+                 python::cache(cache), extras, python::squares(squares));
            })
       .def("gradient",
            [](Self self, py::handle slab, py::handle coefficients, py::handle cache,

@@ -43,7 +43,8 @@ class Slabs final : public SlabKernels {
 
   int64_t hidden_grad_stride() const override { return round_up(hidden_, 2 * kLanes) + kLanes; }
 
-  void forward(const Slab& slab, float* moments, const Cache& cache, bool extras) override {
+  void forward(const Slab& slab, float* moments, const Cache& cache, bool extras,
+               const Squares& squares) override {
     const int64_t tiles = blocks(slab.weight.rows, kTile);
     float* parts = parts_.reserve(tiles * groups_ * kPartCells);
     pack_tokens();
@@ -53,7 +54,10 @@ class Slabs final : public SlabKernels {
       const int64_t cached = smaller(tile.tokens, cache.tokens() - tile.token);
       if (cached <= 0) {
         multiply(tile, [](int64_t, int64_t) {});
-        return extras ? tile.measure<true, false>(part) : tile.measure<false, false>(part);
+        if (!squares.sums)
+          return extras ? tile.measure<true, false>(part) : tile.measure<false, false>(part);
+        extras ? tile.measure<true, true>(part) : tile.measure<false, true>(part);
+        return tile.note_squares(part, moments, squares);
       }
       const int64_t stride = cache.values.stride;
       T* corner = data(cache.values) + tile.column * stride + tile.token;

@@ -95,6 +95,35 @@ struct Tile {
     }
   }
 
+  // After `measure` with kKeep, whose result is `own`: this group's row of `squares`.
+  void note_squares(const float* own, const float* running, const Squares& squares) {
+    Vec factors[kGroup / kLanes];
+    const int64_t vectors = blocks(tokens, kLanes), count = rows.hidden.rows;
+    for (int64_t lane = 0; lane < tokens; lane += kLanes) {
+      factors[lane / kLanes] = to_probability(
+          load(own + kMax * kGroup + lane), load(own + kSum * kGroup + lane),
+          per_token(running + kMax * count, lane), per_token(running + kSum * count, lane),
+          per_token(squares.target_logits, lane));
+    }
+    clear_spare_lanes();
+    for (int64_t lane = tokens; lane % kLanes != 0; ++lane)
+      factors[lane / kLanes][lane % kLanes] = 0;
+    float* to = squares.sums + token / kGroup * squares.stride + column;
+    for (int64_t first = 0; first < columns; first += kLanes) {
+      Vec sums[kLanes] = {};
+      for (int64_t j = 0; j < vectors; ++j) {
+        for (int i = 0; i < kLanes; ++i) {
+          // The floor keeps squares out of the subnormal range, where Intel's processors are slow.
+          const Vec p =
+              at_least(load(&values[smaller(first + i, columns - 1)][j * kLanes]) * factors[j],
+                       splat(0x1p-60f));
+          sums[i] = fma(p, p, sums[i]);
+        }
+      }
+      store(to + first, sum_each(sums), columns - first);
+    }
+  }
+
   VecCoefficients coefficients(const float* array, int64_t lane) const {
     const auto row = [&](int index) { return per_token(array + index * rows.hidden.rows, lane); };
     return {row(kCoefficientMax), row(kCoefficientLogSum), row(kBase), row(kPerLog)};
@@ -105,10 +134,12 @@ struct Tile {
     for (int64_t lane = 0; lane < tokens; lane += kLanes) {
       transform<false>(lane);
       const VecCoefficients c = coefficients(all_coefficients, lane);
+      const float* factors = slab.factors ? slab.factors + column : nullptr;
       const bool capped = rows.softcap != 0;
       const Vec unscale = capped ? to_tanh(lane) : Vec{};
       for (int64_t v = 0, end = columns; v < end; ++v) {
-        const Vec z = load(&values[v][lane]), gradient = c.gradient(z);
+        const Vec z = load(&values[v][lane]);
+        const Vec gradient = factors ? c.gradient(z) * factors[v] : c.gradient(z);
         store(&values[v][lane], capped ? gradient * slope(z * unscale) : gradient);
       }
     }
@@ -160,6 +191,10 @@ struct Tile {
     for (int64_t lane = 0; lane < tokens; ++lane) {
       if (const int64_t v = target(lane); v >= 0) values[v][lane] = gradients[lane];
     }
+    clear_spare_lanes();
+  }
+
+  void clear_spare_lanes() {
     for (int64_t lane = tokens; lane % kLanes != 0; ++lane) {
       for (int64_t v = 0; v < columns; ++v) values[v][lane] = 0;
     }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <cstring>
+#include <utility>
 
 #include "common/portable.h"
 
@@ -147,6 +148,30 @@ FASTALIGN_INLINE void store(T* to, Vec x, int64_t count, int64_t stride = 1) {
   T lanes[kLanes];
   store(lanes, x);
   for (int lane = 0; lane < kLanes && lane < count; ++lane) to[lane * stride] = lanes[lane];
+}
+
+// The even lanes of `a` and then of `b`, or their odd lanes.
+template <int kOdd, size_t... kLane>
+FASTALIGN_INLINE Vec every_other(Vec a, Vec b, std::index_sequence<kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (2 * kLane + kOdd)...);
+#else
+  return __builtin_shuffle(a, b, Bits{(2 * kLane + kOdd)...});
+#endif
+}
+
+// Lane i is the sum of the lanes of `vectors[i]`, which are overwritten.
+FASTALIGN_INLINE Vec sum_each(Vec (&vectors)[kLanes]) {
+  constexpr std::make_index_sequence<kLanes> lanes;
+  FASTALIGN_UNROLL
+  for (int count = kLanes / 2; count > 0; count /= 2) {
+    FASTALIGN_UNROLL
+    for (int i = 0; i < count; ++i) {
+      const Vec a = vectors[2 * i], b = vectors[2 * i + 1];
+      vectors[i] = every_other<0>(a, b, lanes) + every_other<1>(a, b, lanes);
+    }
+  }
+  return vectors[0];
 }
 
 FASTALIGN_INLINE float sum_lanes(Vec x) {

@@ -18,6 +18,7 @@ from fastalign.backends.interface import (
     Rows,
     Slab,
     SlabKernels,
+    Squares,
     Stats,
 )
 from fastalign.backends.policy_epilogue import (
@@ -41,8 +42,15 @@ class CpuSlabKernels(SlabKernels):
         self._native, self._hidden = native, rows.hidden
         self.width = native.width
 
-    def forward(self, slab: Slab, moments: Tensor, cache: Cache | None, extras: bool) -> None:
-        self._native.forward(slab, moments, cache, extras)
+    def forward(
+        self,
+        slab: Slab,
+        moments: Tensor,
+        cache: Cache | None,
+        extras: bool,
+        squares: Squares | None = None,
+    ) -> None:
+        self._native.forward(slab, moments, cache, extras, squares)
 
     def gradient(
         self, slab: Slab, coefficients: Tensor, cache: Cache | None, slots: Tensor | None

@@ -148,11 +148,14 @@ class Slab(NamedTuple):
     Attributes:
         weight: `[c, H]`, contiguous, in the matmul's type.
         bias: `[c]` in the accumulator's type, or None.
+        factors: `[c]` likewise. They multiply the others' `G` before it is rounded. A slab that has
+            them has no cache.
     """
 
     start: int
     weight: Tensor
     bias: Tensor | None
+    factors: Tensor | None = None
 
 
 class Cache(NamedTuple):
@@ -168,6 +171,23 @@ class Cache(NamedTuple):
 
     values: Tensor
     maxima: Tensor
+
+
+class Squares(NamedTuple):
+    """What forward notes of a slab for a shortlist. A slab that has them has no cache.
+
+    The final normalizer is not known yet. In its place stands the sum over the target, the earlier
+    slabs (the `moments` that forward is given) and at least the column's own tile, which can only
+    overstate `p`.
+
+    Attributes:
+        target_logits: `[n]`, each token's `z_y`, wherever its column lies.
+        sums: `[⌈n / block⌉, c]`, with strides `(≥ c, 1)`, to be written: `Σ p²` over each `block`
+            tokens, without those whose target the column is. `p` may carry the softcap's slope.
+    """
+
+    target_logits: Tensor
+    sums: Tensor
 
 
 class Coefficient(IntEnum):
@@ -189,10 +209,19 @@ class SlabKernels(ABC):
 
     #: The most columns that a slab may have: a multiple of the backend's `tile`.
     width: int
+    #: How many tokens share a row of `Squares.sums`.
+    block: int = 64
 
     @abstractmethod
-    def forward(self, slab: Slab, moments: Tensor, cache: Cache | None, extras: bool) -> None:
-        """Folds the slab into `moments`, and fills `cache` if there is one."""
+    def forward(
+        self,
+        slab: Slab,
+        moments: Tensor,
+        cache: Cache | None,
+        extras: bool,
+        squares: Squares | None = None,
+    ) -> None:
+        """Folds the slab into `moments`, and fills `cache` or `squares`. Neither changes a bit."""
 
     @abstractmethod
     def gradient(

@@ -20,6 +20,7 @@ from fastalign.backends.interface import (
     Rows,
     Slab,
     SlabKernels,
+    Squares,
     Stats,
     accumulator_dtype,
 )
@@ -88,11 +89,24 @@ class TorchSlabKernels(SlabKernels):
             z *= rows.softcap
         return z.mul_(rows.inverse_temperature[first:, None]), slope
 
-    def forward(self, slab: Slab, moments: Tensor, cache: Cache | None, extras: bool) -> None:
+    def forward(
+        self,
+        slab: Slab,
+        moments: Tensor,
+        cache: Cache | None,
+        extras: bool,
+        squares: Squares | None = None,
+    ) -> None:
         z, slope = self._logits(slab)
         is_target = _is_target(self._rows.targets, slab.start, len(slab.weight))
         part, exps = algebra.measure(z, is_target, extras)
         moments.copy_(algebra.merge(torch.stack([moments, part])))
+        if squares is not None:
+            others = moments[Moment.MAX] + moments[Moment.SUM].log()
+            normalizer = torch.logaddexp(others, squares.target_logits)
+            p = exps.mul_((part[Moment.MAX] - normalizer).clamp_(max=0).exp_()[:, None])
+            p = torch.nn.functional.pad(p.square_(), (0, 0, 0, -len(p) % self.block))
+            torch.sum(p.unflatten(0, (-1, self.block)), 1, out=squares.sums)
         if cache is not None:
             cached = cache.values.shape[1]
             cache.values.copy_((exps if slope is None else exps.mul_(slope))[:cached].T)
@@ -114,6 +128,8 @@ class TorchSlabKernels(SlabKernels):
             gradient[cached:] = _others_gradient(z, coefficients[:, cached:])
             if slope is not None:
                 gradient[cached:] *= slope
+            if slab.factors is not None:
+                gradient *= slab.factors
         is_target = _is_target(self._rows.targets, slab.start, len(slab.weight))
         torch.where(is_target, coefficients[Coefficient.TARGET, :, None], gradient, out=gradient)
 

@@ -19,7 +19,7 @@ class HeadCall(NamedTuple):
     """A `LazyLogits` and its `Targets`.
 
     Attributes:
-        numbers: The scale and the softcap (0 for none).
+        numbers: The scale, the softcap (0 for none) and `grad_noise`.
         traced_numbers: Replaces them under the compiler, which would make a graph for each float.
         needs: The fields of `Needs`.
     """
@@ -38,6 +38,11 @@ class HeadCall(NamedTuple):
     needs: list[bool]
 
 
+def numbers_of(call: HeadCall) -> list[float]:
+    """The call's `numbers`, in whichever way they came."""
+    return call.numbers if call.traced_numbers is None else call.traced_numbers.tolist()
+
+
 def start_walk(call: HeadCall, shard: Shard, positions: Tensor) -> Walk:
     """Gathers the rows that score `positions`."""
     states = call.hidden.reshape(-1, call.hidden.shape[-1])
@@ -45,7 +50,7 @@ def start_walk(call: HeadCall, shard: Shard, positions: Tensor) -> Walk:
         inverse_temperature = torch.ones_like(positions, dtype=accumulator_dtype(call.dtype))
     else:
         inverse_temperature = call.inverse_temperature.index_select(0, positions)
-    scale, softcap = call.numbers if call.traced_numbers is None else call.traced_numbers.tolist()
+    scale, softcap, _ = numbers_of(call)
     rows = Rows(
         hidden=states.index_select(0, minus(positions, call.shift)).to(call.dtype).contiguous(),
         targets=minus(call.targets.index_select(0, positions), shard.start),

@@ -21,12 +21,14 @@ from fastalign.backends.interface import IGNORED, Incoming, Stats, accumulator_d
 from fastalign.backends.registry import select
 from fastalign.logprobs import sharding
 from fastalign.logprobs.backward import Backward, Recompute, choose
+from fastalign.logprobs.backward.cached import AUTO
 from fastalign.logprobs.backward.interface import Upstream
 from fastalign.logprobs.head_call import (
     HeadCall,
     check_still_there,
     chosen_first,
     minus,
+    numbers_of,
     start_walk,
 )
 from fastalign.logprobs.lazy import LazyLogits
@@ -67,7 +69,7 @@ def from_hidden(
     if targets.live_rows is None:
         targets.live_rows = live_rows(_Labels(targets.ids))
     inputs = (logits._hidden, logits._weight, logits._bias)
-    traced = torch.compiler.is_compiling() and logits._numbers != [1, 0]
+    traced = torch.compiler.is_compiling() and logits._numbers != [1, 0, 0]
     call = HeadCall(
         *inputs,
         numbers=[] if traced else logits._numbers,
@@ -80,7 +82,11 @@ def from_hidden(
         backend=targets.backend,
         needs=[torch.is_grad_enabled() and x is not None and x.requires_grad for x in inputs],
     )
-    found = head_forward(call, targets.live_rows, _Options(logits._cache, extras, entropy_grad))
+    found = head_forward(
+        call,
+        targets.live_rows,
+        _Options(AUTO if isinstance(logits._cache, str) else logits._cache, extras, entropy_grad),
+    )
     return Stats(found.logprobs, found.entropy, found.details)
 
 
@@ -117,7 +123,9 @@ def _head_forward(call: HeadCall, live: LiveRows, options: _Options) -> _Results
     positions = live.order[:count]
     with _no_autocast(call.hidden.device):
         walk = start_walk(call, shard, positions)
-        way = choose(walk, Needs(*call.needs), options.cache_bytes, options.entropy_grad)
+        way = choose(
+            walk, Needs(*call.needs), options.cache_bytes, numbers_of(call)[2], options.entropy_grad
+        )
         for result, values in zip(results, way.forward(walk, options.extras), strict=False):
             result.index_copy_(-1, positions, values)
     _pending[results.key.untyped_storage()] = way

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from fastalign.arguments import check_number, check_tensor
+from fastalign.arguments import check_choice, check_number, check_tensor, warn
 from fastalign.logprobs import sharding
 
 if TYPE_CHECKING:
@@ -27,9 +27,13 @@ class LazyLogits:
         scale: Multiplies the logits.
         softcap: Turns a logit `x` into `softcap · tanh(x / softcap)`.
         cache_bytes: The size of the cache that saves backward a matmul; 0 for none. By default it
-            lives in the head's own gradient, so it costs no memory and holds H tokens.
+            lives in the head's own gradient, so it costs no memory and holds H tokens. "auto"
+            adds a quarter of the memory that is free.
         process_group: Says that `weight` and `bias` are this rank's rows of a head that is split
             over the group, in rank order. Every rank passes the same hidden states and labels.
+        grad_noise: Above 0, backward multiplies only a random shortlist of the head's rows. The
+            gradient stays unbiased, and this bounds the relative root-mean-square error of the
+            logits' gradient. At most 0.25. Forward stays exact.
     """
 
     __slots__ = ("_bias", "_cache", "_dtype", "_group", "_hidden", "_numbers", "_weight")
@@ -42,8 +46,9 @@ class LazyLogits:
         *,
         scale: float = 1.0,
         softcap: float | None = None,
-        cache_bytes: int | None = None,
+        cache_bytes: int | str | None = None,
         process_group: ProcessGroup | None = None,
+        grad_noise: float = 0.0,
     ) -> None:
         check_tensor("hidden", hidden)
         check_tensor("weight", weight)
@@ -51,16 +56,29 @@ class LazyLogits:
             check_tensor("bias", bias)
         hidden, weight, bias, group = sharding.localize(hidden, weight, bias, process_group)
         check_head(hidden, weight, bias, sharded=group is not None)
-        if cache_bytes is not None:
-            cache_bytes = int(check_number("cache_bytes", cache_bytes, at_least=0))
+        grad_noise, cache_bytes = check_backward_options(grad_noise, cache_bytes)
         scale = check_number("scale", scale)
         softcap = 0.0 if softcap is None else check_number("softcap", softcap, above=0)
         self._hidden, self._weight, self._bias, self._group = hidden, weight, bias, group
-        self._numbers = [scale, softcap]
+        self._numbers = [scale, softcap, grad_noise]
         self._cache, self._dtype = cache_bytes, _matmul_dtype(hidden, weight)
 
     def __repr__(self) -> str:
         return f"LazyLogits(hidden={list(self._hidden.shape)}, weight={list(self._weight.shape)})"
+
+
+def check_backward_options(
+    grad_noise: float, cache_bytes: int | str | None
+) -> tuple[float, int | str | None]:
+    """Checks those two arguments of `LazyLogits`."""
+    grad_noise = check_number("grad_noise", grad_noise, at_least=0, at_most=0.25)
+    if isinstance(cache_bytes, str):
+        check_choice("cache_bytes, if not a number,", cache_bytes, ("auto",))
+    elif cache_bytes is not None:
+        cache_bytes = int(check_number("cache_bytes", cache_bytes, at_least=0))
+    if cache_bytes and grad_noise > 0:
+        warn("cache_bytes has no effect with grad_noise, which fills no cache. Leave it out.")
+    return grad_noise, cache_bytes
 
 
 def check_head(hidden: Tensor, weight: Tensor, bias: Tensor | None, *, sharded: bool) -> None:

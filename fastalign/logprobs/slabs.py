@@ -6,15 +6,28 @@ again, and `logprobs.backward` holds the ways to get it.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 from fastalign.backends import moments as algebra
 from fastalign.backends.hidden_grad import HiddenGradSum
-from fastalign.backends.interface import Backend, Cache, Rows, Slab, Stats, accumulator_dtype
+from fastalign.backends.interface import (
+    Backend,
+    Cache,
+    Rows,
+    Slab,
+    SlabKernels,
+    Stats,
+    accumulator_dtype,
+)
 from fastalign.logprobs.sharding import Shard
+
+#: Each column's part of a cache starts at a multiple of this, so that kernels can use wide stores.
+ALIGNMENT = 16
 
 
 class Head(NamedTuple):
@@ -46,35 +59,39 @@ class Walk:
 
     def __init__(self, backend: Backend, head: Head, rows: Rows) -> None:
         self.backend, self.head, self.rows = backend, head, rows
-        self.kernels = backend.slab_kernels(rows)
 
-    def slabs(self) -> Iterator[Slab]:
+    @functools.cached_property
+    def kernels(self) -> SlabKernels:
+        return self.backend.slab_kernels(self.rows)
+
+    def slabs(self, cache: HeadCache | None = None) -> Iterator[Slab]:
         """A head of another type or layout is converted a slab at a time, never as a whole."""
         (whole, bias, _), hidden, width = self.head, self.rows.hidden, self.kernels.width
         bias = None if bias is None else bias.to(accumulator_dtype(hidden.dtype)).contiguous()
         converted = None
         if whole.dtype != hidden.dtype or not whole.is_contiguous():
             converted = self.backend.empty_large(whole[:width].shape, hidden)
-        for start in range(0, len(whole), width):
-            weight = whole[start : start + width]
+        split = 0 if cache is None else cache.split
+        for start in (*range(0, split, width), *range(split, len(whole), width)):
+            stop = min(start + width, split if start < split else len(whole))
+            weight = whole[start:stop]
             if converted is not None:
                 self.backend.copy(weight, converted[: len(weight)])
                 weight = converted[: len(weight)]
-            yield Slab(start, weight, None if bias is None else bias[start : start + width])
+            yield Slab(start, weight, None if bias is None else bias[start:stop])
 
-    def cache_of(self, slab: Slab, cache: Cache | None) -> Cache | None:
-        """The slab's part of a cache of the whole head."""
-        if cache is None:
-            return None
-        stop, tile = slab.start + len(slab.weight), self.backend.tile
-        maxima = cache.maxima[slab.start // tile : -(-stop // tile)]
-        return Cache(cache.values[slab.start : stop], maxima)
+    def empty_weight_grad(self) -> Tensor:
+        """Unwritten, and laid out as autograd wants it."""
+        weight = self.head.weight
+        if is_transposed(weight):
+            return self.backend.empty_large(weight.T.shape, weight).T
+        return self.backend.empty_large(weight.shape, weight)
 
-    def measure(self, extras: bool, cache: Cache | None = None) -> Stats:
+    def measure(self, extras: bool, cache: HeadCache | None = None) -> Stats:
         """Forward, which fills `cache` on the way."""
         moments = algebra.initial(len(self.rows.hidden), self.rows.hidden)
-        for slab in self.slabs():
-            self.kernels.forward(slab, moments, self.cache_of(slab, cache), extras)
+        for slab in self.slabs(cache):
+            self.kernels.forward(slab, moments, cache and cache.of(slab), extras)
         return self.finish(moments, extras)
 
     def finish(self, moments: Tensor, extras: bool) -> Stats:
@@ -87,7 +104,7 @@ class Walk:
         self,
         needs: Needs,
         coefficients: Tensor,
-        cache: Cache | None = None,
+        cache: HeadCache | None = None,
         slots: Tensor | None = None,
         weight_grad: Tensor | None = None,
     ) -> Gradients:
@@ -98,24 +115,52 @@ class Walk:
         )
         bias_grad = coefficients.new_empty(len(weight)) if needs.bias else None
         staging = None
-        if needs.weight and is_transposed(weight):
-            weight_grad = backend.empty_large(weight.T.shape, weight).T
+        if needs.weight and weight_grad is None:
+            weight_grad = self.empty_weight_grad()
+        if weight_grad is not None and not weight_grad.is_contiguous():
             staging = backend.empty_large(weight[: kernels.width].shape, weight)
-        elif needs.weight and weight_grad is None:
-            weight_grad = backend.empty_large(weight.shape, weight)
-        for slab in self.slabs():
-            entries = slice(slab.start, slab.start + len(slab.weight))
-            kernels.gradient(slab, coefficients, self.cache_of(slab, cache), slots)
+        for slab in self.slabs(cache):
+            columns = slice(slab.start, slab.start + len(slab.weight))
+            kernels.gradient(slab, coefficients, cache and cache.of(slab), slots)
             if weight_grad is not None:
-                out = weight_grad[entries] if staging is None else staging[: len(slab.weight)]
+                out = weight_grad[columns] if staging is None else staging[: len(slab.weight)]
                 kernels.write_weight_grad(out)
                 if staging is not None:
-                    backend.copy(out, weight_grad[entries])
+                    backend.copy(out, weight_grad[columns])
             if bias_grad is not None:
-                kernels.write_bias_grad(bias_grad[entries])
+                kernels.write_bias_grad(bias_grad[columns])
             if rows_sum is not None:
                 rows_sum.add(slab)
         return Gradients(None if rows_sum is None else rows_sum.total(), weight_grad, bias_grad)
+
+
+class HeadCache:
+    """An unwritten `Cache` of `count` tokens for the head's first `columns`.
+
+    Attributes:
+        split: The columns before it lie in `buffer`, and the others in memory of their own.
+    """
+
+    def __init__(self, walk: Walk, columns: int, count: int, buffer: Tensor | None = None) -> None:
+        hidden, self._tile, width = walk.rows.hidden, walk.backend.tile, walk.kernels.width
+        stride = count + -count % ALIGNMENT
+        first = hidden.new_empty((0, stride)) if buffer is None else buffer.view(hidden.dtype)
+        if first.shape[1] < count:  # whole slabs, so that forward walks as it would without a cache
+            fitting = first.numel() // stride // width * width
+            first = first.view(-1)[: fitting * stride].view(fitting, stride)
+        self.split = len(first)
+        rest = walk.backend.empty_large(torch.Size((columns - self.split, stride)), hidden)
+        self._values = first[:, :count], rest[:, :count]
+        shape = (-(-columns // self._tile), count)
+        self._maxima = hidden.new_empty(shape, dtype=accumulator_dtype(hidden.dtype))
+
+    def of(self, slab: Slab) -> Cache:
+        """The part for a slab, which lies on one side of `split`."""
+        start, stop = slab.start, slab.start + len(slab.weight)
+        maxima = self._maxima[start // self._tile : -(-stop // self._tile)]
+        if start < self.split:
+            return Cache(self._values[0][start:stop], maxima)
+        return Cache(self._values[1][start - self.split : stop - self.split], maxima)
 
 
 def is_transposed(weight: Tensor) -> bool:

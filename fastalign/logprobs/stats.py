@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -24,8 +24,21 @@ MAX_SIZE = 2**31 - 2**16
 Origin = tuple[Tensor, Tensor | None, bool]
 
 
+class _Remembers:
+    """Keeps the origin out of the fields and `vars`, so that replaced values do not claim it."""
+
+    __slots__ = ("_origin",)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_origin": origin_of(self)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for name, value in state.items():
+            object.__setattr__(self, name, value)
+
+
 @dataclass(frozen=True)
-class TokenStats:
+class TokenStats(_Remembers):
     """Results for each token, in the shape of the labels. Ignored positions hold 0.
 
     A field that was not asked for is None. Only the first two have gradients.
@@ -44,11 +57,13 @@ class TokenStats:
     is_top1: Tensor | None = None
     log_sum_sq_probs: Tensor | None = None
 
-    # Not a field, so a copy whose values were sliced or replaced does not claim it.
-    _origin: ClassVar[Origin | None] = None
-
 
 AnyStats = TypeVar("AnyStats", bound=TokenStats)
+
+
+def origin_of(source: object) -> Origin | None:
+    """How `source` was made, if it is a `TokenStats` that knows."""
+    return getattr(source, "_origin", None) if isinstance(source, TokenStats) else None
 
 
 def with_origin(stats: AnyStats, origin: Origin | None) -> AnyStats:

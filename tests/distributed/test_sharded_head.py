@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import fastalign
 from fastalign import LazyLogits
+from fastalign.backends import moments
 from fastalign.integrations.verl import linear_cross_entropy
 
 VOCAB, WIDTH = 1001, 24
@@ -127,7 +128,10 @@ def traffic():
         fastalign.token_logprobs(LazyLogits(hidden, weight), labels).sum().backward()
         assert dist.group.WORLD._get_sequence_number_for_group() - before == len(sent)
     live = int((labels != -100).sum())
-    assert [size for size in sent if size > 20] == [6 * live, live * WIDTH]
+    assert [size for size in sent if size > 20] == [
+        len(moments.initial(0, hidden)) * live,
+        live * WIDTH,
+    ]
 
 
 def test_only_statistics_and_the_hidden_gradient_are_exchanged(ranks):

@@ -83,6 +83,9 @@ def test_what_is_no_conflict(logits):
     assert_close(fa.sft_loss(stats, LABELS, **narrower), fa.sft_loss(logits, LABELS, **narrower))
     packed = WAYS["packed_and_shifted"]
     assert_close(fa.sft_loss(stats, LABELS, **packed), fa.sft_loss(logits, LABELS, **packed))
+    assert_close(
+        fa.sft_loss(fa.TokenStats(**vars(stats)), LABELS, shift=True), fa.sft_loss(stats, LABELS)
+    )
     half = dataclasses.replace(stats, logprobs=stats.logprobs[:1])
     assert_close(*(fa.sft_loss(x, LABELS[:1], shift=True) for x in (half, logits[:1])))
 

@@ -11,6 +11,7 @@ DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 #: Logits that exist; a head that trains, with its cache and without; a frozen head.
 FORMS = ("logits", "head", "uncached", "frozen")
 HEAD_FORMS = FORMS[1:]
+HEAD_OPTIONS = ("scale", "softcap", "cache_bytes", "grad_noise")
 OUTPUTS = ("entropy", "mean_logits", "is_top1", "log_sum_sq_probs")
 #: The most relative error that a gradient may have: one unit in the last place, or 1e-5.
 GRADIENT_ERROR = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 1e-5}
@@ -89,7 +90,7 @@ class Case:
 
 def build(target, form, hidden, weight, labels, bias=None, *, dtype=torch.float32, **options):
     """A case of `form` on `target`. For logits, the head is applied here, in float64."""
-    head = {key: options.pop(key) for key in ("scale", "softcap", "cache_bytes") if key in options}
+    head = {key: options.pop(key) for key in HEAD_OPTIONS if key in options}
     tensors = [torch.as_tensor(t).double() for t in (hidden, weight, bias) if t is not None]
     if form == "logits":
         logits = linear(*tensors) * head.get("scale", 1.0)

@@ -11,12 +11,9 @@ from tests.suite.cases import FORMS, build, name_of, peaked
 @pytest.mark.parametrize("form", FORMS)
 def test_two_runs_give_the_same_bits(target, form):
     case = build(target, form, *peaked(), dtype=torch.bfloat16)
-
-    def run():
-        logprobs = case.logprobs()
-        return logprobs, *case.gradients(logprobs)
-
-    for a, b in zip(run(), run(), strict=True):
+    first, second = case.logprobs(), case.logprobs()
+    assert torch.equal(first, second)
+    for a, b in zip(case.gradients(first), case.gradients(second), strict=True):
         assert torch.equal(a, b)
 
 

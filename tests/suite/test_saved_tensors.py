@@ -1,6 +1,7 @@
 """What lies between forward and backward may be moved, copied, overwritten or held for long."""
 
 import contextlib
+from dataclasses import replace
 
 import pytest
 import torch
@@ -83,10 +84,13 @@ def test_results_may_be_changed_in_place(target, form):
 
 
 @pytest.mark.parametrize("order", [(0, 1, 2), (2, 1, 0), (1, 2, 0)])
-def test_forwards_that_wait_on_one_head_are_all_right(target, order):
-    case = build(target, "head", *peaked())
-    upstreams, pending = torch.randn(3, 2, 5), [case.logprobs() for _ in range(3)]
-    exact = case.exact()
+@pytest.mark.parametrize("hidden_size", [12, 24, 64], ids=["one_fits", "two_fit", "all_fit"])
+def test_forwards_that_wait_on_one_head_are_all_right(target, order, hidden_size):
+    hidden, weight, labels = peaked(hidden_size=hidden_size)
+    case = build(target, "head", hidden, weight, labels)
+    calls = [replace(case, common={**case.common, "temperature": t}) for t in (1.0, 0.5, 2.0)]
+    upstreams, pending = torch.randn(3, 2, 5), [call.logprobs() for call in calls]
     for index in order:
+        exact = calls[index].exact()
         expected = exact.gradients(exact.naive().logprobs, upstreams[index])
         assert_gradients(case.gradients(pending[index], upstreams[index]), expected)

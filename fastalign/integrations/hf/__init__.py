@@ -19,6 +19,7 @@ from fastalign.integrations.hf.modules import find_language_model, without_repli
 from fastalign.integrations.hf.packing import find_packing
 from fastalign.integrations.hf.scoring import Options, head_of, score
 from fastalign.integrations.hf.separation import check_separation
+from fastalign.logprobs.lazy import check_backward_options
 from fastalign.logprobs.stats import with_origin
 
 __all__ = ["ModelStats", "token_logprobs", "token_stats"]
@@ -59,7 +60,8 @@ def token_logprobs(
     *,
     temperature: float | Tensor = 1.0,
     backend: str = "auto",
-    cache_bytes: int | None = None,
+    cache_bytes: int | str | None = None,
+    grad_noise: float = 0.0,
     **model_kwargs: Any,
 ) -> Tensor:
     """`[B, T]`: the log-prob of each label given the tokens before it. See `token_stats`."""
@@ -71,6 +73,7 @@ def token_logprobs(
         temperature=temperature,
         backend=backend,
         cache_bytes=cache_bytes,
+        grad_noise=grad_noise,
         **model_kwargs,
     ).logprobs
 
@@ -84,7 +87,8 @@ def token_stats(
     detach_entropy: bool = False,
     temperature: float | Tensor = 1.0,
     backend: str = "auto",
-    cache_bytes: int | None = None,
+    cache_bytes: int | str | None = None,
+    grad_noise: float = 0.0,
     **model_kwargs: Any,
 ) -> ModelStats:
     """Run `model`, with `fastalign.token_stats` in place of its head.
@@ -100,7 +104,7 @@ def token_stats(
         detach_entropy: Says that the entropy is only logged, as in `fastalign.token_stats`.
         temperature: A number or one per row. Do not give it to the loss again.
         backend: As in `fastalign.token_stats`.
-        cache_bytes: As in `LazyLogits`.
+        cache_bytes, grad_noise: As in `LazyLogits`.
         **model_kwargs: For the model's forward: `attention_mask`, `pixel_values` and so on. For a
             packed batch, `position_ids` that restart, with no mask or a block-diagonal one.
 
@@ -113,6 +117,7 @@ def token_stats(
     """
     language_model = find_language_model(model)
     _check_arguments(input_ids, labels, model_kwargs)
+    check_backward_options(grad_noise, cache_bytes)
     _warn_of_unknown_keywords(model, language_model, model_kwargs)
     # With a cache, Transformers would not look for packed sequences.
     inputs = {"input_ids": input_ids, "use_cache": False, **model_kwargs}
@@ -126,6 +131,7 @@ def token_stats(
         backend,
         detach_entropy=detach_entropy,
         cache_bytes=cache_bytes,
+        grad_noise=grad_noise,
         virtual_tokens=_virtual_tokens(model, language_model),
     )
     values, output = score(language_model, head, model, inputs, packing.labels, options)

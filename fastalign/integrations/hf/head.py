@@ -42,9 +42,8 @@ class Head:
     columns: int | None
 
     def logits(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, cache_bytes: int | None
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, **options: Any
     ) -> LazyLogits:
-        options: dict[str, Any] = {}
         if self.columns is not None:
             columns = self.columns
             if isinstance(weight, DTensor):
@@ -59,7 +58,6 @@ class Head:
             bias,
             scale=self.scale,
             softcap=self.softcap,
-            cache_bytes=cache_bytes,
             **options,
         )
 

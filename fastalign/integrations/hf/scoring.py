@@ -33,7 +33,8 @@ class Options:
     backend: str
     shift: bool = True
     detach_entropy: bool = False
-    cache_bytes: int | None = None
+    cache_bytes: int | str | None = None
+    grad_noise: float = 0.0
     virtual_tokens: int = 0
     """Positions that prompt tuning puts before those of `labels`."""
     float32: bool = False
@@ -130,7 +131,13 @@ def _statistics(
         )
     with torch.autocast(hidden.device.type, enabled=False) if options.float32 else nullcontext():
         states = hidden.float() if options.float32 else hidden
-        logits = head.logits(states, layer.weight, layer.bias, options.cache_bytes)
+        logits = head.logits(
+            states,
+            layer.weight,
+            layer.bias,
+            cache_bytes=options.cache_bytes,
+            grad_noise=options.grad_noise,
+        )
     stats = fastalign.token_stats(
         logits,
         labels,

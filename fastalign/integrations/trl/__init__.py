@@ -16,6 +16,8 @@ from fastalign.integrations.hf.scoring import Options
 from fastalign.integrations.trl.beta import ScoreBeta, use_score_beta
 from fastalign.integrations.trl.entropy import detach_logged_entropy
 from fastalign.integrations.trl.forward import SUPPORT_IDS, Settings, use_fastalign_head
+from fastalign.integrations.trl.kept_share import log_kept_share
+from fastalign.logprobs.lazy import check_backward_options
 
 __all__ = ["ScoreBeta", "patch", "unpatch"]
 
@@ -33,7 +35,12 @@ AnyTrainer = TypeVar("AnyTrainer", bound=Trainer)
 
 
 def patch(
-    trainer: AnyTrainer, *, beta: ScoreBeta | None = None, backend: str = "auto"
+    trainer: AnyTrainer,
+    *,
+    beta: ScoreBeta | None = None,
+    backend: str = "auto",
+    grad_noise: float = 0.0,
+    cache_bytes: int | str | None = None,
 ) -> AnyTrainer:
     """Makes `trainer` get its log-probs from fastalign, until `unpatch`.
 
@@ -41,6 +48,8 @@ def patch(
         trainer: A `DPOTrainer`, `KTOTrainer`, `GRPOTrainer` or `RLOOTrainer` of TRL 1.20.
         beta: For DPO: a β for each pair, from the data set's score fields.
         backend: As in `fastalign.token_stats`.
+        grad_noise, cache_bytes: As in `LazyLogits`. With `grad_noise` the trainer also logs
+            `fastalign/kept_share`.
 
     Returns:
         `trainer`, so that `patch(trainer).train()` reads well.
@@ -56,6 +65,7 @@ def patch(
         )
     kind = _kind(trainer)
     check_choice("backend", backend, ("auto", *NAMES))
+    grad_noise, cache_bytes = check_backward_options(grad_noise, cache_bytes)
     if hasattr(trainer, "_fastalign_patch"):
         raise RuntimeError("This trainer is patched already. Call unpatch(trainer) first.")
     if beta is not None and kind != "DPOTrainer":
@@ -63,7 +73,7 @@ def patch(
     if getattr(getattr(trainer, "vllm_generation", None), "return_sampling_mask", False):
         raise NotImplementedError(SUPPORT_IDS)
 
-    policy = _settings(trainer, kind, backend)
+    policy = _settings(trainer, kind, backend, grad_noise=grad_noise, cache_bytes=cache_bytes)
     reference = replace(policy, options=replace(policy.options, outputs=()), stock_references=False)
     with ExitStack() as undo:
         for model, settings in ((trainer.model, policy), (trainer.ref_model, reference)):
@@ -73,6 +83,8 @@ def patch(
                 fused = undo.enter_context(use_fastalign_head(language_model, settings))
                 if settings is policy:
                     undo.enter_context(detach_logged_entropy(trainer, fused))
+        if grad_noise:
+            undo.enter_context(log_kept_share(trainer))
         if beta is not None:
             undo.enter_context(use_score_beta(trainer, beta))
         trainer._fastalign_patch = undo.pop_all()
@@ -97,14 +109,14 @@ def _kind(trainer: Any) -> str:
     )
 
 
-def _settings(trainer: Any, kind: str, backend: str) -> Settings:
+def _settings(trainer: Any, kind: str, backend: str, **backward: Any) -> Settings:
     outputs = _OUTPUTS[kind]
     if kind == "DPOTrainer" and trainer.use_weighting:
         outputs += ("log_sum_sq_probs",)
     temperature = trainer.temperature if kind in ("GRPOTrainer", "RLOOTrainer") else 1.0
     float32 = getattr(trainer.args, "cast_lm_head_to_fp32", False)
     return Settings(
-        Options(outputs, temperature, backend, float32=float32),
+        Options(outputs, temperature, backend, float32=float32, **backward),
         stock_references=getattr(trainer.args, "precompute_ref_log_probs", False),
         mixed_precision=trainer.accelerator.mixed_precision != "no",
     )

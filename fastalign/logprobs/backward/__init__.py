@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from fastalign.logprobs import saved_hooks
-from fastalign.logprobs.backward.cached import Cached, plan_cache
+from fastalign.logprobs.backward.cached import AUTO, Cached, plan_cache
 from fastalign.logprobs.backward.frozen_head import FrozenHead
 from fastalign.logprobs.backward.interface import Backward
 from fastalign.logprobs.backward.recompute import Recompute
+from fastalign.logprobs.backward.shortlist import Shortlist, give_up
 from fastalign.logprobs.slabs import Needs, Walk
 
 
 def choose(
-    walk: Walk, needs: Needs, cache_bytes: int | None, entropy_grad: bool | None
+    walk: Walk, needs: Needs, cache_bytes: int | None, grad_noise: float, entropy_grad: bool | None
 ) -> Backward:
     """The way that takes the fewest matmuls within the memory allowed.
 
@@ -19,12 +20,18 @@ def choose(
         entropy_grad: Whether the entropy will have a gradient; None if the caller cannot say. That
             gradient needs log p itself, which no way keeps.
     """
-    if entropy_grad:
+    if not any(needs):
         return Recompute()
+    if entropy_grad:
+        if grad_noise:
+            give_up("the entropy has a gradient")
+        return Recompute()
+    if grad_noise:
+        return Shortlist(grad_noise)
     if needs.weight or needs.bias:
-        count, in_gradient = plan_cache(walk, needs.weight, cache_bytes)
-        return Cached(count, in_gradient) if count else Recompute()
+        count, free = plan_cache(walk, needs.weight, cache_bytes)
+        return Cached(count, free, optional=cache_bytes == AUTO) if count else Recompute()
     # An unused cache has cost next to nothing, but this way spends a matmul in advance.
-    if needs.hidden and entropy_grad is False and not saved_hooks.may_discard():
+    if entropy_grad is False and not saved_hooks.may_discard():
         return FrozenHead()
     return Recompute()

@@ -1,83 +1,82 @@
 """Forward stores `exp(z − max)` for the first tokens, which then take three matmuls, not four.
 
-By default the cache lives in the buffer that will become `dW`. A slab of `dW` is as large as the
-cache's for H tokens, and backward reads each slab just before it overwrites it. A head has
-one such buffer at a time: a later forward drops the earlier one's, whose backward then recomputes.
+The cache lives in the buffer that will become `dW`, as far as it fits: for H tokens, all of it. A
+column's part of the cache starts no earlier there than its row of `dW`, so backward has read it by
+the time that it overwrites it. The columns that do not fit get memory of their own.
 """
 
 from __future__ import annotations
 
-import weakref
-
-import torch
-from torch import Tensor
-
-from fastalign.backends.interface import Cache, Stats, accumulator_dtype
+from fastalign.backends.interface import Stats
+from fastalign.logprobs.backward.gradient_buffer import GradientBuffer
 from fastalign.logprobs.backward.interface import Backward, Upstream
-from fastalign.logprobs.backward.recompute import Recompute
-from fastalign.logprobs.slabs import Gradients, Walk, is_transposed
+from fastalign.logprobs.free_memory import free_bytes, is_out_of_memory
+from fastalign.logprobs.slabs import ALIGNMENT, Gradients, Walk, is_transposed
 
-# Each entry's run of tokens starts at a multiple of this, so that kernels can use wide stores.
-_ALIGNMENT = 16
+#: `cache_bytes="auto"`, as an operator takes it.
+AUTO = -1
 
-# The forward that holds each head's buffer, under the `id` of the head and of its memory:
-# a view of a head is another tensor, and ZeRO-3 gives one head new memory for each forward.
-_holders: weakref.WeakValueDictionary[int, Cached] = weakref.WeakValueDictionary()
+#: "auto" adds this share of the free memory to the cache.
+AUTO_SHARE = 0.25
 
 
-def plan_cache(walk: Walk, weight_trains: bool, cache_bytes: int | None) -> tuple[int, bool]:
-    """How many tokens the cache may hold, and whether they fit in the head's gradient."""
+def plan_cache(walk: Walk, weight_trains: bool, cache_bytes: int | None) -> tuple[int, int]:
+    """How many tokens the cache holds, and how many the head's gradient has room for."""
     weight, hidden = walk.head.weight, walk.rows.hidden
-    row_bytes = weight.shape[1] * weight.itemsize
+    row_bytes, token_bytes = weight.shape[1] * weight.itemsize, len(weight) * hidden.itemsize
     fits = weight_trains and row_bytes % hidden.itemsize == 0 and not is_transposed(weight)
-    free = row_bytes // hidden.itemsize if fits else 0
-    allowed = free if cache_bytes is None else cache_bytes // max(len(weight) * hidden.itemsize, 1)
-    count = min(len(hidden), allowed) if len(weight) else 0
-    if count > free:
-        count = max(free, min(count, allowed - allowed % _ALIGNMENT))
-    return count, count <= free
-
-
-def new_cache(walk: Walk, entries: int, count: int, buffer: Tensor | None = None) -> Cache:
-    """An unwritten cache of `count` tokens, in `buffer` or in memory of its own."""
-    hidden, backend = walk.rows.hidden, walk.backend
-    if buffer is None:
-        buffer = backend.empty_large(torch.Size((entries, count + -count % _ALIGNMENT)), hidden)
-    shape = (-(-entries // backend.tile), count)
-    maxima = hidden.new_empty(shape, dtype=accumulator_dtype(hidden.dtype))
-    return Cache(buffer.view(hidden.dtype)[:, :count], maxima)
+    free = allowed = row_bytes // hidden.itemsize if fits else 0
+    if token_bytes == 0:
+        return 0, 0
+    if cache_bytes == AUTO and len(hidden) > free:
+        allowed += int(AUTO_SHARE * free_bytes(hidden.device)) // token_bytes
+    elif cache_bytes is not None and cache_bytes != AUTO:
+        allowed = cache_bytes // token_bytes
+    if allowed > free:
+        allowed = max(free, allowed - allowed % ALIGNMENT)
+    return min(len(hidden), allowed), free
 
 
 class Cached(Backward):
-    """The arguments are `plan_cache`'s results."""
+    """`count` and `free` are `plan_cache`'s. An `optional` cache gives way when memory runs out."""
 
-    def __init__(self, count: int, in_gradient: bool) -> None:
-        self._count, self._in_gradient = count, in_gradient
-        self._kept: tuple[Cache, Tensor | None] | None = None
+    def __init__(self, count: int, free: int, optional: bool) -> None:
+        self._count, self._free, self._optional = count, free, optional
+        self._buffer: GradientBuffer | None = None
 
     def forward(self, walk: Walk, extras: bool) -> Stats:
-        weight, weight_grad = walk.head.weight, None
-        if self._in_gradient:
-            for name in (id(weight), id(weight.untyped_storage())):
-                _holders.get(name, self)._kept, _holders[name] = None, self
-            weight_grad = walk.backend.empty_large(weight.shape, weight)
-        cache = new_cache(walk, len(weight), self._count, weight_grad)
-        self._kept = cache, weight_grad
-        return walk.measure(extras, cache)
+        while self._count > 0:
+            try:
+                return self._fill(walk, extras)
+            except (RuntimeError, MemoryError) as error:
+                if not self._gives_way(error):
+                    raise
+            self._buffer, self._count = None, max(self._free, self._count // 2)
+        return walk.measure(extras)
 
     def gradients(self, upstream: Upstream) -> Gradients:
-        kept = self._kept
-        if self._in_gradient:  # this backward overwrites it
-            self._kept = None
-        if kept is None:
-            return Recompute().gradients(upstream)
-        (cache, weight_grad), slots = kept, upstream.slots()
+        buffer, self._buffer, slots = self._buffer, None, upstream.slots()
+        cache, weight_grad = (None, None) if buffer is None else buffer.claim(self)
         count, cached = upstream.sync((upstream.active & (slots < self._count)).sum())
+        try:
+            # The entropy's gradient needs log p itself, which the cache does not hold.
+            if cache is not None and cached > 0 and upstream.entropy is None:
+                chosen = slots[upstream.positions[:cached]] if cached < self._count else None
+                return upstream.differentiate(cache, chosen, weight_grad)
+        except (RuntimeError, MemoryError) as error:
+            if not self._gives_way(error):
+                raise
+        finally:
+            if buffer is not None:
+                buffer.leave(self)
+        del cache
         if count == 0:
             return Gradients(weight=None if weight_grad is None else weight_grad.zero_())
-        walk, coefficients = upstream.walk()
-        # The entropy's gradient needs log p itself, which the cache does not hold.
-        if cached == 0 or upstream.entropy is not None:
-            return walk.differentiate(upstream.needs, coefficients, weight_grad=weight_grad)
-        chosen = slots[upstream.positions[:cached]] if cached < self._count else None
-        return walk.differentiate(upstream.needs, coefficients, cache, chosen, weight_grad)
+        return upstream.differentiate(weight_grad=weight_grad)
+
+    def _fill(self, walk: Walk, extras: bool) -> Stats:
+        self._buffer, cache = GradientBuffer.join(self, walk, self._count, self._free)
+        return walk.measure(extras, cache)
+
+    def _gives_way(self, error: Exception) -> bool:
+        return self._optional and self._count > self._free and is_out_of_memory(error)

@@ -12,10 +12,9 @@ from torch import Tensor
 from fastalign.backends import moments as algebra
 from fastalign.backends.hidden_grad import HiddenGradSum
 from fastalign.backends.interface import Coefficient, Moment, Stats
-from fastalign.logprobs.backward.cached import new_cache
 from fastalign.logprobs.backward.interface import Backward, Upstream, raw_coefficients
 from fastalign.logprobs.backward.recompute import Recompute
-from fastalign.logprobs.slabs import Gradients, Walk
+from fastalign.logprobs.slabs import Gradients, HeadCache, Walk
 
 
 class FrozenHead(Backward):
@@ -27,7 +26,7 @@ class FrozenHead(Backward):
         kernels, rows, weight = walk.kernels, walk.rows, walk.head.weight
         count = len(rows.hidden)
         moments = algebra.initial(count, rows.hidden)
-        scratch = new_cache(walk, min(kernels.width, len(weight)), count)
+        scratch = HeadCache(walk, min(kernels.width, len(weight)), count)
         # Σ_{v≠y} exp(z_v − max) · slope_v · W_v, for the maximum so far.
         others = HiddenGradSum(kernels, rows.hidden.dtype, len(weight))
         coefficients = moments.new_zeros((len(Coefficient), count))
@@ -35,7 +34,7 @@ class FrozenHead(Backward):
         old_max, new_max = coefficients[Coefficient.MAX], moments[Moment.MAX]
         old_max.copy_(new_max)
         for slab in walk.slabs():
-            cache = walk.cache_of(slab._replace(start=0), scratch)
+            cache = scratch.of(slab._replace(start=0))
             kernels.forward(slab, moments, cache, extras)
             others.rebase(old_max.sub_(new_max))
             old_max.copy_(new_max)
@@ -48,9 +47,9 @@ class FrozenHead(Backward):
             ones = torch.ones_like(new_max)
             maximum, log_sum, base, _, target = raw_coefficients(rows, stats, ones, None)
             total *= (((new_max - maximum) - log_sum).exp() * base)[:, None]
-            entries = rows.targets.clamp(0, len(weight) - 1)
-            target = torch.where(entries == rows.targets, target, 0)
-            total.addcmul_(weight[entries].to(rows.hidden.dtype), target[:, None])
+            columns = rows.targets.clamp(0, len(weight) - 1)
+            target = torch.where(columns == rows.targets, target, 0)
+            total.addcmul_(weight[columns].to(rows.hidden.dtype), target[:, None])
         return stats
 
     def gradients(self, upstream: Upstream) -> Gradients:

@@ -11,7 +11,7 @@ from fastalign.backends import moments as algebra
 from fastalign.backends.interface import IGNORED, Coefficient, Detail, Incoming, Rows, Stats
 from fastalign.logprobs.head_call import HeadCall, check_still_there, chosen_first, start_walk
 from fastalign.logprobs.sharding import Shard
-from fastalign.logprobs.slabs import Gradients, Needs, Walk
+from fastalign.logprobs.slabs import Gradients, HeadCache, Needs, Walk
 
 
 class Upstream:
@@ -27,16 +27,16 @@ class Upstream:
     def __init__(self, call: HeadCall, shard: Shard, stats: Stats, incoming: Incoming) -> None:
         self.call, self.shard, self.stats, self.needs = call, shard, stats, Needs(*call.needs)
         self.logprobs, self.entropy = incoming
-        self._live = call.targets != IGNORED
-        self.active = incoming.is_nonzero() & self._live
+        self.live = call.targets != IGNORED
+        self.active = incoming.is_nonzero() & self.live
 
     def slots(self) -> Tensor:
         """Which of forward's rows each live position was."""
-        return self._live.cumsum(0) - 1
+        return self.live.cumsum(0) - 1
 
     def sync(self, *counts: Tensor) -> list[int]:
-        """Backward's one host sync. Returns the number of active positions, then `counts`."""
-        found: list[int] = torch.stack([self.active.sum(), *counts]).tolist()
+        """Backward's one host sync. Returns the number of active positions, then `counts`, flat."""
+        found: list[int] = torch.cat([x.reshape(-1) for x in (self.active.sum(), *counts)]).tolist()
         self.positions = chosen_first(self.active)[: found[0]]
         return found
 
@@ -47,6 +47,16 @@ class Upstream:
         stats = Stats(*(result.index_select(-1, positions) for result in self.stats))
         entropy = None if self.entropy is None else self.entropy[positions]
         return walk, raw_coefficients(walk.rows, stats, self.logprobs[positions], entropy)
+
+    def differentiate(
+        self,
+        cache: HeadCache | None = None,
+        slots: Tensor | None = None,
+        weight_grad: Tensor | None = None,
+    ) -> Gradients:
+        """The exact gradients, by `Walk.differentiate`."""
+        walk, coefficients = self.walk()
+        return walk.differentiate(self.needs, coefficients, cache, slots, weight_grad)
 
 
 class Backward(ABC):

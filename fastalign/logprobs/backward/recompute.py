@@ -14,7 +14,4 @@ class Recompute(Backward):
         return walk.measure(extras)
 
     def gradients(self, upstream: Upstream) -> Gradients:
-        if upstream.sync() == [0]:
-            return Gradients()
-        walk, coefficients = upstream.walk()
-        return walk.differentiate(upstream.needs, coefficients)
+        return Gradients() if upstream.sync() == [0] else upstream.differentiate()

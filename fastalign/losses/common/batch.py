@@ -11,7 +11,7 @@ from torch import Tensor
 from fastalign.arguments import check_number, check_tensor, readable, warn
 from fastalign.backends.interface import accumulator_dtype
 from fastalign.logprobs.lazy import LazyLogits
-from fastalign.logprobs.stats import TokenStats, check_inplace, compute
+from fastalign.logprobs.stats import TokenStats, check_inplace, compute, origin_of
 from fastalign.logprobs.targets import Common
 from fastalign.losses.common.origins import parse_with_origins, warn_of_lost_shift
 
@@ -42,7 +42,7 @@ class Batch:
         check_inplace(policy, targets)
         has_temperature = isinstance(targets.temperature, Tensor) or targets.temperature != 1
         has_logits = any(self._is_logits(source) for source in (policy, *others.values()))
-        origin = policy._origin if isinstance(policy, TokenStats) else None
+        origin = origin_of(policy)
         if origin is not None and origin[2] and has_logits and "shift" not in common:
             warn("policy was made with shift=True. Pass it here too, for this call's logits.")
         if has_temperature and not has_logits:

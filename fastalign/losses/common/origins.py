@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from torch import Tensor
 
 from fastalign.arguments import INTEGER_DTYPES, both, check_tensor, readable, require, warn
-from fastalign.logprobs.stats import TokenStats
+from fastalign.logprobs.stats import origin_of
 from fastalign.logprobs.targets import Common, Targets, parse_targets
 from fastalign.sequences import Sequences
 
@@ -26,7 +26,7 @@ def parse_with_origins(labels: Tensor, common: Common, sources: Mapping[str, obj
     check_tensor("labels", labels, INTEGER_DTYPES)
     origins = {}
     for name, source in sources.items():
-        origin = source._origin if isinstance(source, TokenStats) else None
+        origin = origin_of(source)
         # Other shapes and devices get their error where the source is read.
         if origin is not None and (origin[0].shape, origin[0].device) == (
             labels.shape,

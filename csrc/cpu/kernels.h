@@ -12,6 +12,11 @@ namespace fastalign::cpu {
 // How many columns share one of a cache's maxima.
 constexpr int kTile = 192;
 
+// The bytes of a core's own cache, and of the last level.
+struct Caches {
+  int64_t own, shared;
+};
+
 class SlabKernels {
  public:
   virtual ~SlabKernels();
@@ -22,6 +27,8 @@ class SlabKernels {
                        const Squares& squares = {}) = 0;
   virtual void gradient(const Slab& slab, const float* coefficients, const Cache& cache,
                         const int64_t* slots, int64_t cached) = 0;
+  // Where `gradient` leaves G[c, n], for a caller that multiplies it itself.
+  virtual Matrix gradient_rows() const = 0;
   virtual void add_hidden_grad(const Slab& slab, float* out) = 0;
   virtual void write_weight_grad(const Matrix& out) = 0;
   virtual void write_bias_grad(float* out) = 0;
@@ -31,7 +38,8 @@ struct Kernels {
   void (*logits_forward)(const Logits&, bool extras, const Stats& out, int threads);
   void (*logits_backward)(const Logits&, const Stats&, const float* grad_logprobs,
                           const float* grad_entropy, const Tensor3& out, int threads);
-  SlabKernels* (*new_slab_kernels)(const Rows&, int threads);
+  // Without `multiplies`, `add_hidden_grad` may not be called, and `gradient` has less to write.
+  SlabKernels* (*new_slab_kernels)(const Rows&, int threads, Caches, bool multiplies);
   void (*preference_epilogue)(const Pairs&, const PreferenceOptions&, float* terms,
                               float* derivative, int threads);
   void (*policy_epilogue)(const Rollouts&, const PolicyOptions&, const PolicyResults&, int threads);

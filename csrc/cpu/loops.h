@@ -28,6 +28,40 @@ void parallel_for(int64_t tasks, [[maybe_unused]] int threads, const Body& body)
   for (int64_t task = 0; task < tasks; ++task) body(task);
 }
 
+// While it lives, this thread takes subnormal numbers for 0. The probabilities of real logits reach
+// down to them, and Intel's processors need a hundred times as long for each one.
+class FlushSubnormals {
+#if defined(__SSE__)
+ public:
+  FlushSubnormals() : before_(__builtin_ia32_stmxcsr()) {
+    __builtin_ia32_ldmxcsr(before_ | 0x8040);
+  }
+  ~FlushSubnormals() { __builtin_ia32_ldmxcsr(before_); }
+
+ private:
+  const unsigned before_;
+#endif
+};
+
+// Calls `body(thread, begin, end)` for runs that cover the tasks, and that shrink towards the end
+// as `parallel_for`'s do. `thread` is below `threads`, and is for picking scratch memory.
+template <class Body>
+void parallel_runs(int64_t tasks, int threads, const Body& body) {
+  int64_t next = 0;
+  parallel_for(threads, tasks > 1 ? threads : 1, [&](int64_t thread) {
+    [[maybe_unused]] const FlushSubnormals flush;
+    int64_t begin = __atomic_load_n(&next, __ATOMIC_RELAXED);
+    while (begin < tasks) {
+      const int64_t end = begin + (threads > 1 ? blocks(tasks - begin, 2 * threads) : tasks);
+      if (!__atomic_compare_exchange_n(&next, &begin, end, false, __ATOMIC_RELAXED,
+                                       __ATOMIC_RELAXED))
+        continue;
+      body(thread, begin, end);
+      begin = end;
+    }
+  });
+}
+
 // For tasks of which whole runs may be empty, as the rows of ignored tokens are. A run is still
 // long enough that threads seldom wait for the first touch of one page.
 template <class Body>
@@ -64,15 +98,18 @@ FASTALIGN_INLINE void with_type(void* data, Dtype dtype, const Body& body) {
   body(static_cast<float*>(data));
 }
 
-// Asks for the line at `offset` bytes past `data` to be in the second-level cache. That may be
-// outside every object, which is why it is not pointer arithmetic.
-FASTALIGN_INLINE void prefetch(const void* data, int64_t offset) {
-  __builtin_prefetch(reinterpret_cast<const void*>(reinterpret_cast<uintptr_t>(data) + offset), 0,
-                     2);
+// Asks for a line to be in the second-level cache. It may be outside every object, which is why
+// this is not pointer arithmetic.
+FASTALIGN_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
 
-FASTALIGN_INLINE void prefetch_range(const void* data, int64_t offset, int64_t bytes) {
-  for (int64_t done = 0; done < bytes; done += kCacheLine) prefetch(data, offset + done);
+FASTALIGN_INLINE void prefetch(const void* data, int64_t offset) {
+  prefetch(reinterpret_cast<uintptr_t>(data) + offset);
+}
+
+FASTALIGN_INLINE void prefetch_range(uintptr_t address, int64_t bytes) {
+  for (int64_t done = 0; done < bytes; done += kCacheLine) prefetch(address + done);
 }
 
 }  // namespace

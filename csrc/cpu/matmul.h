@@ -6,6 +6,7 @@
 // summed in an order that depends on the depth alone, so its bits do not depend on the batch.
 #pragma once
 
+#include "kernels.h"
 #include "loops.h"
 #include "memory.h"
 
@@ -14,14 +15,12 @@ namespace {
 
 constexpr int kStrip = 6;                       // rows of C in registers
 constexpr int kPanel = kPanelVectors * kLanes;  // columns of C in registers
-constexpr int kGroup = 64;                      // columns of C in one task
+constexpr int kGroup = 64;                      // columns of C in one group of panels
 constexpr int kDepth = 512;                     // the most cells summed before C is touched
 
 struct FloatCells {
   using Element = float;
   static constexpr int kElements = 1;
-  // Rounding grows with the length of a running sum, and float32 input is held to 1e-5.
-  static constexpr int kRun = kDepth / 2;
 
   static FASTALIGN_INLINE Vec multiply_add(Vec a, Vec b, Vec c) { return fma(a, b, c); }
 
@@ -41,7 +40,7 @@ struct FloatCells {
 #if defined(__AVX512BF16__)
 struct PairCells {
   using Element = BFloat16;
-  static constexpr int kElements = 2, kRun = kDepth;
+  static constexpr int kElements = 2;
 
   static FASTALIGN_INLINE Vec multiply_add(Vec a, Vec b, Vec c) {
     return _mm512_dpbf16_ps(c, __m512bh(a), __m512bh(b));
@@ -53,6 +52,12 @@ struct PairCells {
     const Bits even = extend(Halves(_mm256_maskz_loadu_epi16(lanes, from)));
     if (rows < 2) return Vec(even);
     return Vec(even | extend(Halves(_mm256_maskz_loadu_epi16(lanes, from + stride))) << 16);
+  }
+
+  // The same from one or two of the `rows` rows [][kGroup] that start at `from`.
+  static FASTALIGN_INLINE Vec from_floats(const float* from, int64_t rows) {
+    const Bits even = extend(to_bfloat16(load(from)));
+    return Vec(rows < 2 ? even : even | extend(to_bfloat16(load(from + kGroup))) << 16);
   }
 
   static FASTALIGN_INLINE Vec from_row(const BFloat16* from, int64_t count) {
@@ -67,12 +72,27 @@ struct Strip {
   int64_t row_bytes, step_bytes;
 };
 
-// Memory to fetch during a matmul, which leaves the memory bus idle: for each of the tile's rows, a
-// run of `step_bytes` for each cell.
-struct Lookahead {
+// Rows of memory that may lie outside every object. Each element has `size` bytes; 0 for no rows.
+struct Region {
   uintptr_t address;
-  int64_t row_bytes, step_bytes;
+  int64_t row_bytes, size;
 };
+
+template <class T>
+Region region(const T* data, int64_t stride) {
+  return {reinterpret_cast<uintptr_t>(data), stride * int64_t{sizeof(T)}, sizeof(T)};
+}
+
+// Memory to fetch during a matmul, which leaves the memory bus idle. It is asked for a few lines at
+// a time: a burst would take every one of the core's fill buffers, and stall the loads of B.
+struct Lookahead {
+  Region strip;     // the next rows of A, with an element for each cell
+  uintptr_t panel;  // part of a panel to come: kPanelAhead bytes for each cell
+  Region results;   // where this tile of C will be written
+};
+
+// The strips of one tile fetch a whole panel between them.
+constexpr int kPanelAhead = 4 * kPanel * kStrip / kTile;
 
 // `depth` cells of B's panels, which are `panel_cells` apart.
 struct Panels {
@@ -80,10 +100,10 @@ struct Panels {
   int64_t panel_cells, depth;
 };
 
-// C is written in whole vectors.
+// C is written in whole vectors. Its groups of columns start `group_cells` apart.
 struct Output {
   float* data;
-  int64_t stride;
+  int64_t stride, group_cells;
   bool add;
 };
 
@@ -95,10 +115,7 @@ void multiply_tile(const Strip& a, const float* b, int64_t depth, const Output& 
 #pragma GCC unroll 8
   for (int r = 0; r < kRows; ++r) {
 #pragma GCC unroll 8
-    for (int j = 0; j < kVectors; ++j) {
-      sums[r][j] = Vec{};
-      if (c.add) __builtin_prefetch(c.data + r * c.stride + j * kLanes, 1, 2);
-    }
+    for (int j = 0; j < kVectors; ++j) sums[r][j] = Vec{};
   }
   const char* cells = a.data;
   const int64_t row_bytes = a.row_bytes, step_bytes = a.step_bytes;
@@ -120,9 +137,12 @@ void multiply_tile(const Strip& a, const float* b, int64_t depth, const Output& 
   constexpr int kLineCells = kCacheLine / 4;
   int64_t k = 0;
   for (; k + kLineCells <= depth; k += kLineCells) {
+    const Region &strip = ahead.strip, &results = ahead.results;
 #pragma GCC unroll 8
-    for (int r = 0; r < kRows; ++r) {
-      prefetch(reinterpret_cast<void*>(ahead.address), r * ahead.row_bytes + k * ahead.step_bytes);
+    for (int r = 0; r < kRows; ++r) prefetch(strip.address + r * strip.row_bytes + k * strip.size);
+    prefetch_range(ahead.panel + k * kPanelAhead, kLineCells * kPanelAhead);
+    if (k < kRows * kLineCells) {
+      prefetch_range(results.address + k / kLineCells * results.row_bytes, kPanel * results.size);
     }
 #pragma GCC unroll 4
     for (int i = 0; i < kLineCells; ++i) step();
@@ -152,13 +172,18 @@ MultiplyTile tile_kernel(int64_t rows, int64_t vectors) {
   return multiply_tile<Cells, kRows, kVectors>;
 }
 
-// At most kStrip rows of C, and at most kGroup columns.
+// At most kStrip rows of C. They stay in the first-level cache while B's panels pass.
 template <class Cells>
 void multiply_strip(const Strip& a, int64_t rows, const Panels& b, int64_t columns, const Output& c,
-                    const Lookahead& ahead) {
-  for (int64_t j = 0; j < columns; j += kPanel) {
-    tile_kernel<Cells>(rows, blocks(columns - j, kLanes))(
-        a, b.data + j / kPanel * b.panel_cells, b.depth, {c.data + j, c.stride, c.add}, ahead);
+                    Lookahead ahead) {
+  const MultiplyTile whole = tile_kernel<Cells>(rows, kPanelVectors);
+  for (uint64_t j = 0; j < uint64_t(columns); j += kPanel) {
+    const int64_t left = columns - j;
+    const Output out = {c.data + j / kGroup * c.group_cells + j % kGroup, c.stride, 0, c.add};
+    (left >= kPanel ? whole : tile_kernel<Cells>(rows, blocks(left, kLanes)))(
+        a, b.data + j / kPanel * b.panel_cells, b.depth, out, ahead);
+    ahead.panel += 4 * b.panel_cells;
+    ahead.results.address += kPanel * ahead.results.size;
   }
 }
 
@@ -194,6 +219,30 @@ void pack_columns(const T* from, int64_t stride, int64_t rows, int64_t elements,
   }
 }
 
+// The first `columns` of `rows` rows [][kGroup] become A's strips, `strip_cells` apart, each of
+// which is [cells][kStrip]. `spare` has room for the rows as cells.
+template <class Cells>
+void pack_strips(const float* from, int64_t rows, int64_t columns, float* spare, float* to,
+                 int64_t strip_cells) {
+  if constexpr (Cells::kElements > 1) {
+    for (int64_t r = 0; r < rows; r += Cells::kElements) {
+      for (int j = 0; j < columns; j += kLanes) {
+        store(spare + r / Cells::kElements * kGroup + j,
+              Cells::from_floats(from + r * kGroup + j, rows - r));
+      }
+    }
+    from = spare;
+  }
+  const int64_t depth = blocks(rows, Cells::kElements);
+  for (int64_t first = 0; first < columns; first += kStrip, to += strip_cells) {
+    const auto copy = [&](int width) FASTALIGN_INLINE_LAMBDA {
+      for (int64_t k = 0; k < depth; ++k)
+        memcpy(to + k * kStrip, from + k * kGroup + first, 4 * width);
+    };
+    first + kStrip <= kGroup ? copy(kStrip) : copy(kGroup % kStrip);
+  }
+}
+
 // Writes a row of `elements` as cells, in whole vectors.
 template <class Cells, class T>
 FASTALIGN_INLINE void to_cells(const T* from, int64_t elements, float* to) {
@@ -219,16 +268,24 @@ FASTALIGN_INLINE void write_rows(const float* from, int64_t rows, int64_t column
   columns == kGroup ? copy(kGroup) : copy(columns);
 }
 
-// out[rows][kGroup] = A[rows, elements] times `columns` columns of B, for dense rows of A.
-// `finished(row, count)` is called as rows complete: memory traffic that it starts overlaps with
-// the next rows' arithmetic.
+// Some groups of B's columns, and the first of those that the next product will take.
+struct Columns {
+  const float *panels, *following;
+  int64_t count;
+};
+
+// out[group][kTile][kGroup] = A[rows, elements] times B, for dense rows of A, summed `run` cells at
+// a time. `destination` is where the caller will write the results, and `finished(row, count)` is
+// called as rows complete.
 template <class Cells, class T, class Finished>
-void multiply_rows(const T* a, int64_t stride, int64_t rows, int64_t elements, const float* panels,
-                   int64_t columns, float* out, const Finished& finished) {
+void multiply_rows(const T* a, int64_t stride, int64_t rows, int64_t elements, int64_t run,
+                   const Columns& columns, float* out, Region destination,
+                   const Finished& finished) {
   const int64_t depth = blocks(elements, Cells::kElements);
-  const int64_t step = blocks(depth, blocks(depth, Cells::kRun));
+  const int64_t step = blocks(depth, blocks(depth, run));
   for (int64_t k = 0; k < depth; k += step) {
-    const Panels b = {panels + k * kPanel, depth * kPanel, smaller(step, depth - k)};
+    const Panels b = {columns.panels + k * kPanel, depth * kPanel, smaller(step, depth - k)};
+    const float* next_b = k + step < depth ? b.data + step * kPanel : columns.following;
     const int64_t done = k * Cells::kElements, left = elements - done;
     // Rows of another type, or that end in half a cell, are copied as cells first.
     const bool in_place = sizeof(T) * Cells::kElements == 4 && b.depth * Cells::kElements <= left;
@@ -236,7 +293,7 @@ void multiply_rows(const T* a, int64_t stride, int64_t rows, int64_t elements, c
       const T* from = a + r * stride + done;
       const int64_t height = smaller(kStrip, rows - r), row_bytes = stride * sizeof(T);
       Strip strip = {reinterpret_cast<const char*>(from), row_bytes, 4};
-      alignas(64) float copy[kStrip][kDepth];
+      alignas(64) float copy[kStrip][kDepth + kLanes];
       if (!in_place) {
         for (int64_t i = 0; i < height; ++i) {
           to_cells<Cells>(from + i * stride, smaller(left, b.depth * Cells::kElements), copy[i]);
@@ -247,9 +304,14 @@ void multiply_rows(const T* a, int64_t stride, int64_t rows, int64_t elements, c
       int64_t next = kStrip * stride;
       if (r + kStrip >= rows)
         next += k + step < depth ? step * Cells::kElements - (r + kStrip) * stride : -done;
-      const Lookahead ahead = {reinterpret_cast<uintptr_t>(from) + next * sizeof(T), row_bytes,
-                               sizeof(T) * Cells::kElements};
-      multiply_strip<Cells>(strip, height, b, columns, {out + r * kGroup, kGroup, k > 0}, ahead);
+      const Lookahead ahead = {
+          {reinterpret_cast<uintptr_t>(from) + next * sizeof(T), row_bytes,
+           sizeof(T) * Cells::kElements},
+          reinterpret_cast<uintptr_t>(next_b) + r / kStrip * step * kPanelAhead,
+          {destination.address + r * destination.row_bytes, destination.row_bytes,
+           k == 0 ? destination.size : 0}};
+      const Output c = {out + r * kGroup, kGroup, kTile * kGroup, k > 0};
+      multiply_strip<Cells>(strip, height, b, columns.count, c, ahead);
       if (k + step >= depth) finished(r, height);
     }
   }

@@ -48,6 +48,13 @@ void bind_slab_kernels(py::module_& module) {
                  stored, pointer<int64_t>(slots),
                  slots.is_none() ? stored.tokens() : python::numel(slots));
            })
+      .def("gradient_rows",
+           [](Self self) {
+             const Matrix rows = self->gradient_rows();
+             const bool half = rows.dtype == Dtype::kBFloat16;
+             const int64_t bytes = rows.rows * rows.stride * (half ? 2 : 4);
+             return py::make_tuple(py::memoryview::from_memory(rows.data, bytes), rows.rows, half);
+           })
       .def("add_hidden_grad",
            [](Self self, py::handle slab, py::handle out) {
              if (python::matrix(out).stride != self->hidden_grad_stride()) {
@@ -80,8 +87,10 @@ void bind_kernels(py::module_& module) {
            })
       .def(
           "slab_kernels",
-          [](Self self, py::handle rows, int threads) {
-            return self.new_slab_kernels(python::rows(rows), threads);
+          [](Self self, py::handle rows, int threads, int64_t own_cache, int64_t shared_cache,
+             bool multiplies) {
+            return self.new_slab_kernels(python::rows(rows), threads, {own_cache, shared_cache},
+                                         multiplies);
           },
           py::return_value_policy::take_ownership, py::keep_alive<0, 2>())
       .def("transpose",

@@ -3,7 +3,7 @@
 //   product                       A, broadcast         B, in panels
 //   logits[c, n] = W · hiddenᵀ    the head, in place   the hidden states, packed once
 //   dW[c, H] = G · hidden         G by rows            the hidden states, packed once
-//   dh[n, H] += Gᵀ · W            G in panels          the head, packed a block at a time
+//   dh[n, H] += Gᵀ · W            G in strips          the head, packed a block at a time
 //
 // The last two sum over different dimensions of G, so it is kept in both layouts. Each element of
 // a result belongs to one task, so there are no atomics and the thread count changes no bit.
@@ -16,56 +16,63 @@
 namespace fastalign::cpu {
 namespace {
 
-// A slab's scratch memory should stay in the last-level cache.
-constexpr int64_t kScratchBytes = int64_t{16} << 20;
-
 // T is the type of the hidden states and the head.
 template <class Cells, class T>
 class Slabs final : public SlabKernels {
   using Element = typename Cells::Element;
 
  public:
-  Slabs(const Rows& rows, int threads)
+  Slabs(const Rows& rows, int threads, Caches caches, bool multiplies)
       : rows_(rows),
         tokens_(rows.hidden.rows),
         hidden_(rows.hidden.columns),
         groups_(blocks(tokens_, kGroup)),
         // One more line, so that the rows of a power-of-two size do not share cache sets.
         gradient_stride_(groups_ * kGroup + kCacheLine / sizeof(Element)),
-        threads_(threads) {}
+        // A strip of A is read, and widened, once for as many groups as the core's cache holds.
+        together_(larger(1, smaller(caches.own / kGroupBytes, 8))),
+        // A slab's scratch memory should stay in the last-level cache, beside the other operands.
+        scratch_bytes_(smaller(caches.shared / 2, kMaxScratchBytes)),
+        threads_(threads),
+        multiplies_(multiplies) {}
 
   int64_t width() const override {
     const int64_t column_bytes = (2 * groups_ * kGroup + hidden_) * sizeof(Element);
     const int64_t for_threads = blocks(8 * threads_, groups_);
     return kTile *
-           smaller(larger(kScratchBytes / column_bytes / kTile, larger(for_threads, 4)), 64);
+           smaller(larger(scratch_bytes_ / column_bytes / kTile, larger(for_threads, 4)), 64);
   }
 
   int64_t hidden_grad_stride() const override { return round_up(hidden_, 2 * kLanes) + kLanes; }
 
   void forward(const Slab& slab, float* moments, const Cache& cache, bool extras,
                const Squares& squares) override {
-    const int64_t tiles = blocks(slab.weight.rows, kTile);
+    const int64_t tiles = blocks(slab.weight.rows, kTile), stride = cache.values.stride;
     float* parts = parts_.reserve(tiles * groups_ * kPartCells);
     pack_tokens();
-    parallel_for(tiles * groups_, threads(slab), [&](int64_t task) {
-      Tile tile(rows_, slab, task / groups_, task % groups_);
-      float* part = parts + task * kPartCells;
-      const int64_t cached = smaller(tile.tokens, cache.tokens() - tile.token);
-      if (cached <= 0) {
-        multiply(tile, [](int64_t, int64_t) {});
-        if (!squares.sums)
-          return extras ? tile.measure<true, false>(part) : tile.measure<false, false>(part);
+    for_batches(tiles, groups_, threads(slab), [&](const Batch& batch) {
+      const int64_t token = batch.first * kGroup;
+      const auto corner = [&](int64_t first) {
+        return data(cache.values) + batch.tile * kTile * stride + first;
+      };
+      multiply(slab, batch, token < cache.tokens() ? region(corner(token), stride) : Region{});
+      for (int64_t group = batch.first; group < batch.last; ++group) {
+        Tile tile(rows_, slab, batch.tile, group, batch.buffer(group));
+        float* part = parts + (batch.tile * groups_ + group) * kPartCells;
+        const int64_t cached = smaller(tile.tokens, cache.tokens() - tile.token);
+        if (cached <= 0 && !squares.sums) {
+          extras ? tile.measure<true, false>(part) : tile.measure<false, false>(part);
+          continue;
+        }
         extras ? tile.measure<true, true>(part) : tile.measure<false, true>(part);
-        return tile.note_squares(part, moments, squares);
+        if (squares.sums) {
+          tile.note_squares(part, moments, squares);
+        } else {
+          write_rows(tile.values[0], tile.columns, cached, corner(tile.token), stride);
+          memcpy(cache.maxima + tile.index * cache.tokens() + tile.token, part + kMax * kGroup,
+                 cached * sizeof(float));
+        }
       }
-      const int64_t stride = cache.values.stride;
-      T* corner = data(cache.values) + tile.column * stride + tile.token;
-      multiply(tile, prefetcher(corner, stride, cached));
-      extras ? tile.measure<true, true>(part) : tile.measure<false, true>(part);
-      write_rows(tile.values[0], tile.columns, cached, corner, stride);
-      memcpy(cache.maxima + tile.index * cache.tokens() + tile.token, part + kMax * kGroup,
-             cached * sizeof(float));
     });
     parallel_for(groups_, threads_for(tiles * tokens_ * kMomentRows, threads_),
                  [&](int64_t group) { fold(parts, tiles, group, moments); });
@@ -74,35 +81,49 @@ class Slabs final : public SlabKernels {
   void gradient(const Slab& slab, const float* coefficients, const Cache& cache,
                 const int64_t* slots, int64_t cached) override {
     columns_ = slab.weight.rows;
-    const int64_t panel_cells = cells(columns_) * kPanel;
     gradient_rows_.reserve(columns_ * gradient_stride_ / Cells::kElements);
-    float* panels = gradient_panels_.reserve(blocks(tokens_, kPanel) * panel_cells);
+    if (multiplies_) gradient_strips_.reserve(groups_ * kStrips * cells(columns_) * kStrip);
     if (cached < tokens_) pack_tokens();
-    parallel_for(blocks(columns_, kTile) * groups_, threads(slab), [&](int64_t task) {
-      Tile tile(rows_, slab, task / groups_, task % groups_);
-      Element* corner = gradient_row(tile.column) + tile.token;
-      if (tile.token + tile.tokens <= cached) {
-        tile.read_cache(data(cache.values), cache, slots, coefficients);
-      } else {
-        multiply(tile, prefetcher(corner, gradient_stride_, tile.tokens));
-        tile.differentiate(coefficients);
+    const int64_t cached_groups = cached < tokens_ ? cached / kGroup : groups_;
+    for_batches(blocks(columns_, kTile), groups_, threads(slab), [&](const Batch& batch) {
+      Batch rest = batch;
+      rest.first = larger(batch.first, cached_groups);
+      if (rest.first < rest.last) {
+        const Element* corner = gradient_row(batch.tile * kTile) + rest.first * kGroup;
+        multiply(slab, rest, region(corner, gradient_stride_));
       }
-      tile.add_targets(coefficients);
-      write_rows(tile.values[0], tile.columns, round_up(tile.tokens, kLanes), corner,
-                 gradient_stride_);
-      pack_rows<Cells>(corner, gradient_stride_, tile.columns, tile.tokens,
-                       panels + tile.token / kPanel * panel_cells + cells(tile.column) * kPanel,
-                       panel_cells);
+      // The recomputed groups go first, since they fill the buffers that the others then use.
+      for (int64_t group = batch.last - 1; group >= batch.first; --group) {
+        const bool recomputed = group >= cached_groups;
+        Tile tile(rows_, slab, batch.tile, group, rest.buffer(recomputed ? group : rest.first));
+        if (recomputed) {
+          tile.differentiate(coefficients);
+        } else {
+          tile.read_cache(data(cache.values), cache, slots, coefficients);
+        }
+        tile.add_targets(coefficients);
+        write_rows(tile.values[0], tile.columns, round_up(tile.tokens, kLanes),
+                   gradient_row(tile.column) + tile.token, gradient_stride_);
+        if (!multiplies_) continue;
+        pack_strips<Cells>(tile.values[0], tile.columns, tile.tokens, tile.values[0],
+                           strip(group * kStrips, tile.column), cells(columns_) * kStrip);
+      }
     });
+  }
+
+  Matrix gradient_rows() const override {
+    const Dtype dtype = Cells::kElements == 1 ? Dtype::kFloat32 : Dtype::kBFloat16;
+    return {gradient_rows_.data(), dtype, columns_, tokens_, gradient_stride_};
   }
 
   // The blocks of kGroup hidden units by kGroup tokens are split equally among the threads. Each
   // packs its own part of the head, which stays in its core's cache while it loops over the tokens.
   void add_hidden_grad(const Slab& slab, float* out) override {
     const int64_t all = blocks(hidden_, kGroup) * groups_;
-    const int64_t runs = smaller(all, threads(slab));
-    float* packed = weight_panels_.reserve(runs * kDepth * kGroup);
+    const int64_t runs = smaller(all, threads(slab)), run_cells = together_ * kDepth * kGroup;
+    float* packed = weight_panels_.reserve(runs * run_cells);
     parallel_for(runs, threads(slab), [&](int64_t run) {
+      [[maybe_unused]] const FlushSubnormals flush;
       const int64_t begin = all * run / runs, end = all * (run + 1) / runs;
       const int64_t step =
           blocks(cells(columns_), blocks(cells(columns_), kDepth)) * Cells::kElements;
@@ -111,34 +132,38 @@ class Slabs final : public SlabKernels {
         for (int64_t block = begin; block < end;) {
           const int64_t unit = block / groups_ * kGroup, first = block % groups_;
           const int64_t last = smaller(groups_, first + end - block);
-          block += last - first;
+          const int64_t whole = first == 0 ? (end - block) / groups_ : 0;
+          const int64_t taken = whole > 0 ? blocks(whole, blocks(whole, together_)) : 1;
+          block += taken * (last - first);
           const int64_t next = block < end
-                                   ? column * weight.stride + unit + kGroup
+                                   ? column * weight.stride + unit + taken * kGroup
                                    : (column + step) * weight.stride + begin / groups_ * kGroup;
-          add_block(weight, column, smaller(step, columns_ - column), unit, first * kGroup,
-                    smaller(last * kGroup, tokens_), next, packed + run * kDepth * kGroup, out);
+          add_block(weight, {column, smaller(column + step, columns_)},
+                    {unit, smaller(unit + taken * kGroup, hidden_)}, {first, last}, next,
+                    packed + run * run_cells, out);
         }
       }
     });
   }
 
   void write_weight_grad(const Matrix& out) override {
-    const int64_t unit_groups = blocks(hidden_, kGroup), group_cells = cells(tokens_) * kGroup;
+    const int64_t unit_groups = blocks(hidden_, kGroup), stride = out.stride;
     pack_units();
-    const int64_t tasks = blocks(columns_, kTile) * unit_groups;
     const int threads = threads_for(columns_ * hidden_ * blocks(tokens_, kLanes), threads_);
     with_type(out.data, out.dtype, [&](auto* to) {
-      parallel_for(tasks, threads, [&](int64_t task) {
-        const int64_t column = task / unit_groups * kTile, group = task % unit_groups;
-        const int64_t units = smaller(kGroup, hidden_ - group * kGroup), stride = out.stride;
-        auto* corner = to + column * stride + group * kGroup;
-        alignas(64) float sums[kTile][kGroup];
+      for_batches(blocks(columns_, kTile), unit_groups, threads, [&](const Batch& batch) {
+        const int64_t column = batch.tile * kTile, first = batch.first * kGroup;
+        const Columns units = columns_of(unit_panels_, cells(tokens_), hidden_, batch);
+        auto* corner = to + column * stride + first;
         multiply_rows<Cells>(gradient_row(column), gradient_stride_,
                              smaller(kTile, columns_ - column), round_up(tokens_, Cells::kElements),
-                             unit_panels_.data() + group * group_cells, units, sums[0],
+                             kRun, units, batch.buffers, region(corner, stride),
                              [&](int64_t row, int64_t count) {
-                               write_rows(sums[row], count, units, corner + row * stride, stride);
-                               prefetcher(corner + kGroup, stride, kGroup)(row, count);
+                               for (int64_t unit = 0; unit < units.count; unit += kGroup) {
+                                 write_rows(batch.buffers + unit * kTile + row * kGroup, count,
+                                            smaller(kGroup, units.count - unit),
+                                            corner + row * stride + unit, stride);
+                               }
                              });
       });
     });
@@ -146,11 +171,11 @@ class Slabs final : public SlabKernels {
 
   void write_bias_grad(float* out) override {
     parallel_for(columns_, threads_for(columns_ * tokens_, threads_), [&](int64_t column) {
-      constexpr int kRun = 16 * kLanes;  // short enough for a plain sum
+      constexpr int kStretch = 16 * kLanes;  // short enough for a plain sum
       Vec sum = {}, residual = {};
-      for (int64_t first = 0; first < tokens_; first += kRun) {
+      for (int64_t first = 0; first < tokens_; first += kStretch) {
         Vec run = {};
-        for (int64_t i = first; i < smaller(first + kRun, tokens_); i += kLanes) {
+        for (int64_t i = first; i < smaller(first + kStretch, tokens_); i += kLanes) {
           run += load(gradient_row(column) + i);
         }
         add_compensated(sum, residual, run);
@@ -161,6 +186,46 @@ class Slabs final : public SlabKernels {
 
  private:
   static constexpr int kPartCells = kMomentRows * kGroup;
+  static constexpr int kStrips = blocks(kGroup, kStrip);  // of one group of tokens
+  // Rounding grows with the length of a running sum, and float32 input is held to 1e-5.
+  static constexpr int kRun = sizeof(T) == 4 ? kDepth / 2 : kDepth;
+  // What a group takes of a core's cache: its results, its panels, and those being fetched.
+  static constexpr int64_t kGroupBytes = 4 * kGroup * (kTile + 2 * kRun);
+  static constexpr int64_t kMaxScratchBytes = int64_t{16} << 20;
+
+  struct Range {
+    int64_t begin, end;
+  };
+
+  // The groups [first, last) of one tile, which a thread multiplies together.
+  struct Batch {
+    int64_t tile, first, last;
+    float* buffers;  // [group][kTile][kGroup]
+
+    float* buffer(int64_t group) const { return buffers + (group - first) * kTile * kGroup; }
+  };
+
+  template <class Body>
+  void for_batches(int64_t tiles, int64_t groups, int threads, const Body& body) {
+    const int64_t thread_cells = smaller(together_, groups) * kTile * kGroup;
+    float* buffers = tiles_.reserve(threads * thread_cells);
+    parallel_runs(tiles * groups, threads, [&](int64_t thread, int64_t task, int64_t end) {
+      while (task < end) {
+        const int64_t first = task % groups, left = smaller(groups - first, end - task);
+        const int64_t count = blocks(left, blocks(left, together_));
+        body(Batch{task / groups, first, first + count, buffers + thread * thread_cells});
+        task += count;
+      }
+    });
+  }
+
+  // The batch's part of `panels`, which have `count` columns of `depth` cells.
+  static Columns columns_of(const Buffer& panels, int64_t depth, int64_t count,
+                            const Batch& batch) {
+    const int64_t first = batch.first * kGroup, end = smaller(batch.last * kGroup, count);
+    return {panels.data() + first * depth, panels.data() + (end < count ? end * depth : 0),
+            end - first};
+  }
 
   static constexpr int64_t cells(int64_t elements) { return blocks(elements, Cells::kElements); }
   static T* data(const Matrix& matrix) { return static_cast<T*>(matrix.data); }
@@ -171,6 +236,10 @@ class Slabs final : public SlabKernels {
 
   Element* gradient_row(int64_t column) const {
     return reinterpret_cast<Element*>(gradient_rows_.data()) + column * gradient_stride_;
+  }
+
+  float* strip(int64_t index, int64_t column) const {
+    return gradient_strips_.data() + (index * cells(columns_) + cells(column)) * kStrip;
   }
 
   // The hidden states as B, with tokens across the lanes.
@@ -197,48 +266,44 @@ class Slabs final : public SlabKernels {
     });
   }
 
-  // For `multiply_rows`: fetches the rows of `count` elements that match those just finished.
-  template <class U>
-  static auto prefetcher(const U* corner, int64_t stride, int64_t count) {
-    return [=](int64_t row, int64_t rows) {
-      for (int64_t r = row; r < row + rows; ++r) {
-        prefetch_range(corner, r * stride * sizeof(U), count * sizeof(U));
-      }
-    };
+  void multiply(const Slab& slab, const Batch& batch, Region destination) const {
+    const Matrix& weight = slab.weight;
+    const int64_t column = batch.tile * kTile;
+    multiply_rows<Cells>(data(weight) + column * weight.stride, weight.stride,
+                         smaller(kTile, weight.rows - column), hidden_, kRun,
+                         columns_of(token_panels_, cells(hidden_), tokens_, batch), batch.buffers,
+                         destination, [](int64_t, int64_t) {});
   }
 
-  template <class Finished>
-  void multiply(Tile& tile, const Finished& finished) const {
-    const Matrix& weight = tile.slab.weight;
-    multiply_rows<Cells>(data(weight) + tile.column * weight.stride, weight.stride, tile.columns,
-                         hidden_, token_panels_.data() + tile.token * cells(hidden_), tile.tokens,
-                         tile.values[0], finished);
-  }
-
-  // Adds `columns` columns' share of dh, for one group of units and the tokens in [first, last).
-  // Meanwhile it fetches the block of the head that starts at element `next`.
-  void add_block(const Matrix& weight, int64_t column, int64_t columns, int64_t unit, int64_t first,
-                 int64_t last, int64_t next, float* packed, float* out) const {
-    const int64_t units = smaller(kGroup, hidden_ - unit), stride = hidden_grad_stride();
-    const Panels b = {packed, cells(columns) * kPanel, cells(columns)};
-    pack_rows<Cells>(data(weight) + column * weight.stride + unit, weight.stride, columns, units,
-                     packed, b.panel_cells);
-    const auto panel = [&](int64_t token) {
-      return gradient_panels_.data() + token * cells(columns_) + cells(column) * kPanel;
-    };
-    for (int64_t token = first, fetched = 0; token < last; token += kPanel) {
-      const float* following = panel(token + kPanel < last ? token + kPanel : 0);
-      for (int64_t r = 0, height = smaller(kPanel, last - token); r < height; r += kStrip) {
-        const int64_t rows = smaller(kStrip, height - r);
-        for (; fetched * (last - first) < columns * (token + r + rows - first); ++fetched) {
-          prefetch_range(weight.data, (next + fetched * weight.stride) * sizeof(T),
-                         kGroup * sizeof(T));
-        }
-        multiply_strip<Cells>(
-            {reinterpret_cast<const char*>(panel(token) + r), 4, 4 * kPanel}, rows, b, units,
-            {out + (token + r) * stride + unit, stride, true},
-            {reinterpret_cast<uintptr_t>(following + r * b.depth), 4 * b.depth, 4});
+  // Adds some columns' share of dh, for some units and some groups of tokens. Meanwhile it fetches
+  // the block of the head that starts at element `next`.
+  void add_block(const Matrix& weight, Range columns, Range units, Range groups, int64_t next,
+                 float* packed, float* out) const {
+    const int64_t height = columns.end - columns.begin, width = units.end - units.begin;
+    const int64_t stride = hidden_grad_stride(), strips = (groups.end - groups.begin) * kStrips;
+    const Panels b = {packed, cells(height) * kPanel, cells(height)};
+    for (int64_t unit = 0; unit < width; unit += kGroup) {
+      pack_rows<Cells>(data(weight) + columns.begin * weight.stride + units.begin + unit,
+                       weight.stride, height, smaller(kGroup, width - unit),
+                       packed + unit * b.depth, b.panel_cells);
+    }
+    const Region head = region(data(weight), weight.stride);
+    for (int64_t done = 0, fetched = 0; done < strips; ++done) {
+      const int64_t index = groups.begin * kStrips + done, offset = index % kStrips * kStrip;
+      const int64_t token = index / kStrips * kGroup + offset;
+      const int64_t rows = smaller(smaller(kStrip, kGroup - offset), tokens_ - token);
+      for (; fetched * strips < height * (done + 1); ++fetched) {
+        prefetch_range(head.address + next * head.size + fetched * head.row_bytes,
+                       width * head.size);
       }
+      if (rows <= 0) continue;
+      const float* following = strip(done + 1 < strips ? index + 1 : 0, columns.begin);
+      float* corner = out + token * stride + units.begin;
+      multiply_strip<Cells>(
+          {reinterpret_cast<const char*>(strip(index, columns.begin)), 4, 4 * kStrip}, rows, b,
+          width, {corner, stride, kGroup, true},
+          {region(following, b.depth), reinterpret_cast<uintptr_t>(packed),
+           region(corner, stride)});
     }
   }
 
@@ -274,22 +339,25 @@ class Slabs final : public SlabKernels {
   }
 
   const Rows rows_;
-  const int64_t tokens_, hidden_, groups_, gradient_stride_;
+  const int64_t tokens_, hidden_, groups_, gradient_stride_, together_, scratch_bytes_;
   const int threads_;
+  const bool multiplies_;
   int64_t columns_ = 0;  // of the slab whose gradient is held
-  Buffer token_panels_, unit_panels_, weight_panels_, gradient_rows_, gradient_panels_, parts_;
+  Buffer token_panels_, unit_panels_, weight_panels_, gradient_rows_, gradient_strips_, parts_,
+      tiles_;
 };
 
-SlabKernels* new_slab_kernels(const Rows& rows, int threads) {
+SlabKernels* new_slab_kernels(const Rows& rows, int threads, Caches caches, bool multiplies) {
 #if defined(__AVX512BF16__)
   using BFloat16Cells = PairCells;
 #else
   using BFloat16Cells = FloatCells;
 #endif
   if (rows.hidden.dtype == Dtype::kBFloat16)
-    return new Slabs<BFloat16Cells, BFloat16>(rows, threads);
-  if (rows.hidden.dtype == Dtype::kFloat16) return new Slabs<FloatCells, Float16>(rows, threads);
-  return new Slabs<FloatCells, float>(rows, threads);
+    return new Slabs<BFloat16Cells, BFloat16>(rows, threads, caches, multiplies);
+  if (rows.hidden.dtype == Dtype::kFloat16)
+    return new Slabs<FloatCells, Float16>(rows, threads, caches, multiplies);
+  return new Slabs<FloatCells, float>(rows, threads, caches, multiplies);
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
 // The softmax of one task: up to kTile columns of the vocabulary for up to kGroup tokens.
 //
-// The float32 logits stay in this buffer, in the core's cache. Tokens lie across the lanes, so no
-// token's arithmetic depends on another's.
+// The float32 logits stay in the tile's buffer, in the core's cache. Tokens lie across the lanes,
+// so no token's arithmetic depends on another's.
 #pragma once
 
 #include "kernels.h"
@@ -12,19 +12,20 @@ namespace fastalign::cpu {
 namespace {
 
 struct Tile {
-  Tile(const Rows& rows, const Slab& slab, int64_t tile, int64_t group)
+  Tile(const Rows& rows, const Slab& slab, int64_t tile, int64_t group, float* buffer)
       : rows(rows),
         slab(slab),
         index(tile),
         column(tile * kTile),
         columns(smaller(kTile, slab.weight.rows - column)),
         token(group * kGroup),
-        tokens(smaller(kGroup, rows.hidden.rows - token)) {}
+        tokens(smaller(kGroup, rows.hidden.rows - token)),
+        values(reinterpret_cast<float (*)[kGroup]>(buffer)) {}
 
   const Rows& rows;
   const Slab& slab;
   const int64_t index, column, columns, token, tokens;
-  alignas(64) float values[kTile][kGroup];
+  float (*const values)[kGroup];  // kTile rows
 
   // The column of a token's target in this tile, or -1.
   int64_t target(int64_t lane) const {

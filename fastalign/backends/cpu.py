@@ -9,18 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fastalign.backends import IMPORTING_PROCESS
-from fastalign.backends.interface import (
-    Backend,
-    Cache,
-    Incoming,
-    Logits,
-    Rows,
-    Slab,
-    SlabKernels,
-    Squares,
-    Stats,
-)
+from fastalign.backends import IMPORTING_PROCESS, cpu_slabs
+from fastalign.backends.interface import Backend, Incoming, Logits, Rows, SlabKernels, Stats
 from fastalign.backends.policy_epilogue import (
     PolicyEpilogue,
     PolicyOptions,
@@ -33,43 +23,6 @@ from fastalign.backends.preference_epilogue import (
     PreferenceEpilogue,
     PreferenceOptions,
 )
-
-
-class CpuSlabKernels(SlabKernels):
-    """Wraps the native object, which holds the packed operands and the scratch memory."""
-
-    def __init__(self, native: Any, rows: Rows) -> None:
-        self._native, self._hidden = native, rows.hidden
-        self.width = native.width
-
-    def forward(
-        self,
-        slab: Slab,
-        moments: Tensor,
-        cache: Cache | None,
-        extras: bool,
-        squares: Squares | None = None,
-    ) -> None:
-        self._native.forward(slab, moments, cache, extras, squares)
-
-    def gradient(
-        self, slab: Slab, coefficients: Tensor, cache: Cache | None, slots: Tensor | None
-    ) -> None:
-        self._native.gradient(slab, coefficients, cache, slots)
-
-    def new_hidden_grad(self) -> Tensor:
-        count, hidden_size = self._hidden.shape
-        padded = (count, self._native.hidden_grad_stride)
-        return self._hidden.new_zeros(padded, dtype=torch.float32)[:, :hidden_size]
-
-    def add_hidden_grad(self, slab: Slab, out: Tensor) -> None:
-        self._native.add_hidden_grad(slab, out)
-
-    def write_weight_grad(self, out: Tensor) -> None:
-        self._native.write_weight_grad(out)
-
-    def write_bias_grad(self, out: Tensor) -> None:
-        self._native.write_bias_grad(out)
 
 
 class CpuBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
@@ -111,7 +64,7 @@ class CpuBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
         self._kernels.logits_backward(logits, stats, *incoming, out, self._threads)
 
     def slab_kernels(self, rows: Rows) -> SlabKernels:
-        return CpuSlabKernels(self._kernels.slab_kernels(rows, self._threads), rows)
+        return cpu_slabs.slab_kernels(self._kernels, rows, self._threads)
 
     def finish(self, moments: Tensor, vocabulary: int, extras: bool) -> Stats:
         stats = Stats.empty(moments.shape[1], moments)

@@ -9,6 +9,7 @@ list arguments costs more than a small batch's kernels do.
 from __future__ import annotations
 
 import inspect
+import itertools
 from collections.abc import Callable, Sequence
 from types import GenericAlias
 from typing import Any, NamedTuple, NoReturn, TypeVar, cast, get_type_hints
@@ -49,10 +50,12 @@ def refuse_second_derivative(*_: Any) -> NoReturn:
 
 def dense(record: Record, but: str = "") -> Record:
     """The named tuple with its tensors contiguous, as kernels read them, `but` for one field."""
-    items = zip(record._fields, record, strict=True)
-    return record._make(
-        [x.contiguous() if isinstance(x, Tensor) and k != but else x for k, x in items]
-    )
+    strided = {
+        name: value.contiguous()
+        for name, value in zip(record._fields, record, strict=True)
+        if isinstance(value, Tensor) and not value.is_contiguous() and name != but
+    }
+    return record._replace(**strided) if strided else record
 
 
 def operator(
@@ -77,9 +80,11 @@ def operator(
     )
     outputs = () if mutates else (Tensor,) * len(result._fields)
 
+    ends = list(itertools.accumulate(len(kind._fields) for kind in kinds.values()))
+    parts = list(zip(kinds.values(), map(slice, [0, *ends], ends), strict=True))
+
     def unflatten(flat: Sequence[Any]) -> list[Any]:
-        values = iter(flat)
-        return [kind._make([next(values) for _ in kind._fields]) for kind in kinds.values()]
+        return [tuple.__new__(kind, flat[part]) for kind, part in parts]
 
     def run(*flat: Any) -> Any:
         return _plain(function(*unflatten(flat)))
@@ -143,10 +148,17 @@ def _plain(result: Sequence[Tensor] | None) -> Tensor | tuple[Tensor, ...] | Non
 
 
 def _save(ctx: Any, records: Sequence[Any]) -> None:
-    ctx.save_for_backward(*[x if isinstance(x, Tensor) else None for r in records for x in r])
-    ctx.rest = [r._make([None if isinstance(x, Tensor) else x for x in r]) for r in records]
+    flat = [value for record in records for value in record]
+    ctx.places = [place for place, value in enumerate(flat) if isinstance(value, Tensor)]
+    ctx.save_for_backward(*[flat[place] for place in ctx.places])
+    for place in ctx.places:
+        flat[place] = None
+    ctx.flat, ctx.kinds = flat, [type(record) for record in records]
 
 
 def _load(ctx: Any) -> list[Any]:
-    saved = iter(ctx.saved_tensors)
-    return [r._make([x if (t := next(saved)) is None else t for x in r]) for r in ctx.rest]
+    flat = ctx.flat.copy()
+    for place, tensor in zip(ctx.places, ctx.saved_tensors, strict=True):
+        flat[place] = tensor
+    values = iter(flat)
+    return [kind._make(itertools.islice(values, len(kind._fields))) for kind in ctx.kinds]

@@ -91,7 +91,7 @@ class Walk:
         """Forward, which fills `cache` on the way."""
         moments = algebra.initial(len(self.rows.hidden), self.rows.hidden)
         for slab in self.slabs(cache):
-            self.kernels.forward(slab, moments, cache and cache.of(slab), extras)
+            self.kernels.forward(slab, moments, cache.of(slab) if cache else None, extras)
         return self.finish(moments, extras)
 
     def finish(self, moments: Tensor, extras: bool) -> Stats:
@@ -121,7 +121,7 @@ class Walk:
             staging = backend.empty_large(weight[: kernels.width].shape, weight)
         for slab in self.slabs(cache):
             columns = slice(slab.start, slab.start + len(slab.weight))
-            kernels.gradient(slab, coefficients, cache and cache.of(slab), slots)
+            kernels.gradient(slab, coefficients, cache.of(slab) if cache else None, slots)
             if weight_grad is not None:
                 out = weight_grad[columns] if staging is None else staging[: len(slab.weight)]
                 kernels.write_weight_grad(out)

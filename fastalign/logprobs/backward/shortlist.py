@@ -195,7 +195,7 @@ class _Sums:
                 bias_grad.index_add_(0, ids, share)
             if own_rows_grad is not None:
                 kernels.add_hidden_grad(slab, own_rows_grad)
-        if rows_grad is not None:
+        if rows_grad is not None and own_rows_grad is not None:
             rows_grad[span] += own_rows_grad
 
     def finish(self) -> None:

@@ -118,8 +118,8 @@ void check(const Kernels& kernels, Dtype dtype, double limit) {
     dw[vh] += z[nv] * hidden[nh];
   });
 
-  const std::unique_ptr<SlabKernels> slabs(
-      kernels.new_slab_kernels({hidden.matrix, targets.data(), ones.data(), 1, 0}, 2));
+  const std::unique_ptr<SlabKernels> slabs(kernels.new_slab_kernels(
+      {hidden.matrix, targets.data(), ones.data(), 1, 0}, 2, {1 << 20, 1 << 24}, true));
   const Slab slab = {0, weight.matrix, nullptr};
   Array cached(dtype, kColumns, 64), weight_grad(dtype, kColumns, kHidden);
   std::vector<float> moments(kRunningRows * kTokens), maxima(2 * 64), rows(5 * kTokens);

@@ -1,0 +1,144 @@
+"""The `cpu` backend's walk over a head, and whether BLAS does backward's two products."""
+
+from __future__ import annotations
+
+import functools
+import math
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
+
+from fastalign.backends.interface import Cache, Coefficient, Rows, Slab, SlabKernels, Squares
+
+_VARIABLE = "FASTALIGN_CPU_PRODUCTS"
+
+# BLAS is tried once, on a slab of this many tokens, hidden units and columns, and only for a call
+# with at least as many tokens. It must win clearly, so that noise does not change the choice.
+_TOKENS, _HIDDEN, _COLUMNS, _TRIES, _MARGIN = 384, 768, 768, 5, 1.3
+
+
+@functools.cache
+def cache_sizes() -> tuple[int, int]:
+    """The bytes of a core's second-level cache and of the last level; modest ones if unknown."""
+    sizes = {}
+    for file in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size"):
+        level = int(file.with_name("level").read_text())
+        sizes[level] = int(file.read_text().strip().removesuffix("K")) * 1024
+    return sizes.get(2, 2**19), max(2**23, *sizes.values(), 0)
+
+
+class CpuSlabKernels(SlabKernels):
+    """Wraps the native object, which holds the packed operands and the scratch memory."""
+
+    _multiplies = True
+
+    def __init__(self, kernels: Any, rows: Rows, threads: int) -> None:
+        self._native = kernels.slab_kernels(rows, threads, *cache_sizes(), self._multiplies)
+        self._hidden, self.width = rows.hidden, self._native.width
+
+    def forward(
+        self,
+        slab: Slab,
+        moments: Tensor,
+        cache: Cache | None,
+        extras: bool,
+        squares: Squares | None = None,
+    ) -> None:
+        self._native.forward(slab, moments, cache, extras, squares)
+
+    def gradient(
+        self, slab: Slab, coefficients: Tensor, cache: Cache | None, slots: Tensor | None
+    ) -> None:
+        self._native.gradient(slab, coefficients, cache, slots)
+
+    def new_hidden_grad(self) -> Tensor:
+        count, hidden_size = self._hidden.shape
+        padded = (count, self._native.hidden_grad_stride)
+        return self._hidden.new_zeros(padded, dtype=torch.float32)[:, :hidden_size]
+
+    def add_hidden_grad(self, slab: Slab, out: Tensor) -> None:
+        self._native.add_hidden_grad(slab, out)
+
+    def write_weight_grad(self, out: Tensor) -> None:
+        self._native.write_weight_grad(out)
+
+    def write_bias_grad(self, out: Tensor) -> None:
+        self._native.write_bias_grad(out)
+
+
+class BlasProducts(CpuSlabKernels):
+    """torch multiplies the native `G`. Forward stays native, and so keeps a token's bits."""
+
+    _multiplies = False
+
+    def _gradient(self) -> Tensor:
+        memory, columns, is_bfloat16 = self._native.gradient_rows()
+        values = torch.frombuffer(memory, dtype=torch.bfloat16 if is_bfloat16 else torch.float32)
+        return values.view(columns, -1)[:, : len(self._hidden)]
+
+    def add_hidden_grad(self, slab: Slab, out: Tensor) -> None:
+        # Not `addmm_`, which may add each small term straight to the large total.
+        gradient = self._gradient()
+        out += gradient.T @ slab.weight.to(gradient.dtype)
+
+    def write_weight_grad(self, out: Tensor) -> None:
+        gradient = self._gradient()
+        # A float32 head's gradient must not pass through bfloat16.
+        dtype = torch.promote_types(gradient.dtype, out.dtype)
+        if dtype not in self._operands:
+            self._operands[dtype] = self._hidden.to(dtype)
+        out.copy_(gradient.to(dtype) @ self._operands[dtype])
+
+    @functools.cached_property
+    def _operands(self) -> dict[torch.dtype, Tensor]:
+        return {}
+
+
+def slab_kernels(kernels: Any, rows: Rows, threads: int) -> CpuSlabKernels:
+    """With whichever products are pinned by the environment, or else faster here."""
+    choice = os.environ.get(_VARIABLE, "auto")
+    if choice not in ("auto", "native", "blas"):
+        raise ValueError(f"{_VARIABLE} must be 'auto', 'native' or 'blas'; got {choice!r}.")
+    # A timing may come out otherwise in another process. After a fork torch's threads are gone, and
+    # a lowered matmul precision would round our float32 operands.
+    may_try = (
+        choice == "auto"
+        and len(rows.hidden) >= _TOKENS
+        and threads == torch.get_num_threads()
+        and not torch.are_deterministic_algorithms_enabled()
+        and getattr(getattr(torch.backends.mkldnn, "matmul", None), "fp32_precision", "none")
+        in ("none", "ieee")
+    )
+    use_blas = choice == "blas" or (may_try and blas_is_faster(kernels, rows.hidden.dtype, threads))
+    return (BlasProducts if use_blas else CpuSlabKernels)(kernels, rows, threads)
+
+
+@functools.cache
+def blas_is_faster(kernels: Any, dtype: torch.dtype, threads: int) -> bool:
+    """Times both, in turns. BLAS wins where it has instructions that we lack, such as AMX."""
+    with _disable_current_modes():  # one that records operators must not see these
+        hidden = torch.ones(_TOKENS, _HIDDEN, dtype=dtype, device="cpu")
+        ones = torch.ones(_TOKENS, dtype=torch.float32, device="cpu")
+        rows = Rows(hidden, ones.long(), ones, 1 / _HIDDEN, 0.0)
+        slab, out = (
+            Slab(0, hidden.new_ones(_COLUMNS, _HIDDEN), None),
+            hidden.new_empty(_COLUMNS, _HIDDEN),
+        )
+        ways = [kind(kernels, rows, threads) for kind in (CpuSlabKernels, BlasProducts)]
+        least = [math.inf, math.inf]
+        for way in ways:
+            way.gradient(slab, ones.repeat(len(Coefficient), 1), None, None)
+        for attempt in range(_TRIES):
+            for index, way in enumerate(ways):
+                total, start = way.new_hidden_grad(), time.perf_counter()
+                way.write_weight_grad(out)
+                way.add_hidden_grad(slab, total)
+                least[index] = min(least[index], time.perf_counter() - start)
+            if attempt > 0 and least[1] > least[0]:
+                break
+    return _MARGIN * least[1] < least[0]

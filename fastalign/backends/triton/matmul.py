@@ -6,6 +6,8 @@ reductions over columns are cheap.
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -18,16 +20,27 @@ PIECE = tl.constexpr(CACHE_TILE)
 _BAND = tl.constexpr(8)
 
 
+class Matmul(NamedTuple):
+    """What a kernel that multiplies is compiled for: the hidden size, a `Tile`, and TF32."""
+
+    size: int
+    tokens: int
+    columns: int
+    depth: int
+    descriptors: bool
+    tf32: bool
+
+
 @triton.jit
 def locate_tile(
     token_count: tl.tensor, column_count: tl.tensor, TOKENS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tuple:
-    """This program's block of tokens and block of columns."""
+    """This program's first token and first column."""
     token_blocks = (token_count + TOKENS - 1) // TOKENS
     per_band = _BAND * ((column_count + COLUMNS - 1) // COLUMNS)
     first, index = tl.program_id(0) // per_band * _BAND, tl.program_id(0) % per_band
     height = tl.minimum(token_blocks - first, _BAND)
-    return first + index % height, index // height
+    return (first + index % height) * TOKENS, index // height * COLUMNS
 
 
 @triton.jit
@@ -45,19 +58,18 @@ def multiply(
     first_column: tl.tensor,
     count: tl.tensor,
     width: tl.tensor,
-    SIZE: tl.constexpr,
-    TOKENS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    DESCRIPTORS: tl.constexpr,
-    TF32: tl.constexpr,
+    MATMUL: tl.constexpr,
 ) -> tl.tuple:
     """The tile of `hidden · w`, in one or two pieces `[TOKENS, PIECE]`.
 
     An epilogue that takes one piece at a time needs half the spare registers. Tokens from `count`
     on and columns from `width` on hold arbitrary values.
     """
-    if not DESCRIPTORS:
+    SIZE: tl.constexpr = MATMUL.size
+    TOKENS: tl.constexpr = MATMUL.tokens
+    COLUMNS: tl.constexpr = MATMUL.columns
+    DEPTH: tl.constexpr = MATMUL.depth
+    if not MATMUL.descriptors:
         # Repeating the last row, instead of masking those beyond, keeps predicates out of the loop.
         tokens = tl.minimum(tl.arange(0, TOKENS), count - 1 - first_token)
         columns = tl.minimum(tl.arange(0, COLUMNS), width - 1 - first_column)
@@ -69,7 +81,7 @@ def multiply(
 
     x = tl.zeros((TOKENS, COLUMNS), tl.float32)
     for start in range(0, SIZE, DEPTH):
-        if DESCRIPTORS:
+        if MATMUL.descriptors:
             left, right = hidden.load([first_token, start]), weight.load([first_column, start])
         elif SIZE % DEPTH == 0:
             left = tl.load(hidden + start + hidden_offsets)
@@ -77,7 +89,7 @@ def multiply(
         else:
             left = tl.load(hidden + start + hidden_offsets, inner < SIZE - start, other=0.0)
             right = tl.load(weight + start + weight_offsets, inner < SIZE - start, other=0.0)
-        if TF32:
+        if MATMUL.tf32:
             x = tl.dot(_round_to_tf32(left), _round_to_tf32(right).T, x, input_precision="tf32")
         else:
             x = tl.dot(left, right.T, x, input_precision="ieee")

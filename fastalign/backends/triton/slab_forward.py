@@ -69,39 +69,20 @@ def measure_tiles(
     cache_maxima: tl.tensor,
     cached: tl.int32,
     CAPPED: tl.constexpr,
-    SIZE: tl.constexpr,
-    TOKENS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    DESCRIPTORS: tl.constexpr,
-    TF32: tl.constexpr,
+    MATMUL: tl.constexpr,
 ) -> None:
     """Writes `parts[:, pieces, count]`, the `Moment` rows from `MAX` on, and the target's logit.
 
     The cache must suit `locate_piece`.
     """
-    token_block, column_block = locate_tile(count, width, TOKENS, COLUMNS)
-    first_token = token_block * TOKENS
-    pieces = multiply(
-        hidden,
-        weight,
-        first_token,
-        column_block * COLUMNS,
-        count,
-        width,
-        SIZE,
-        TOKENS,
-        COLUMNS,
-        DEPTH,
-        DESCRIPTORS,
-        TF32,
-    )
-    tokens = first_token + tl.arange(0, TOKENS)
+    first_token, first_column = locate_tile(count, width, MATMUL.tokens, MATMUL.columns)
+    pieces = multiply(hidden, weight, first_token, first_column, count, width, MATMUL)
+    tokens = first_token + tl.arange(0, MATMUL.tokens)
     mask = tokens < count
     target = tl.load(targets + tokens, mask, other=-1) - start
     inverse_temperature = tl.load(inverse_temperatures + tokens, mask, other=1.0)[:, None]
     for piece in tl.static_range(len(pieces)):
-        first = column_block * COLUMNS + piece * PIECE
+        first = first_column + piece * PIECE
         tile, exists = (first // PIECE).to(tl.int64), first < width
         z = transform(
             pieces[piece], bias, first, width, scale, softcap, inverse_temperature, CAPPED

@@ -83,31 +83,13 @@ def recompute_tiles(
     padded: tl.int32,
     cached: tl.int32,
     CAPPED: tl.constexpr,
-    SIZE: tl.constexpr,
-    TOKENS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    DESCRIPTORS: tl.constexpr,
-    TF32: tl.constexpr,
+    MATMUL: tl.constexpr,
 ) -> None:
     """Writes the tokens from `cached` on, which is a multiple of 8."""
-    token_block, column_block = locate_tile(count - cached, width, TOKENS, COLUMNS)
-    first_token = cached + token_block * TOKENS
-    pieces = multiply(
-        hidden,
-        weight,
-        first_token,
-        column_block * COLUMNS,
-        count,
-        width,
-        SIZE,
-        TOKENS,
-        COLUMNS,
-        DEPTH,
-        DESCRIPTORS,
-        TF32,
-    )
-    tokens = first_token + tl.arange(0, TOKENS)
+    first_token, first_column = locate_tile(count - cached, width, MATMUL.tokens, MATMUL.columns)
+    first_token += cached
+    pieces = multiply(hidden, weight, first_token, first_column, count, width, MATMUL)
+    tokens = first_token + tl.arange(0, MATMUL.tokens)
     mask = tokens < count
     target = tl.load(targets + tokens, mask, other=-1) - start
     inverse_temperature = tl.load(inverse_temperatures + tokens, mask, other=1.0)[:, None]
@@ -115,7 +97,7 @@ def recompute_tiles(
     maximum, log_sum, base = maximum[:, None], log_sum[:, None], base[:, None]
     per_log, at_target = per_log[:, None], at_target[:, None]
     for piece in tl.static_range(len(pieces)):
-        first = column_block * COLUMNS + piece * PIECE
+        first = first_column + piece * PIECE
         z = transform(
             pieces[piece], bias, first, width, scale, softcap, inverse_temperature, CAPPED
         )

@@ -13,6 +13,7 @@ from fastalign.backends.blas import WIDTH_STEP, BlasSlabKernels
 from fastalign.backends.interface import Cache, Moment, Rows, Slab
 from fastalign.backends.moments import RESIDUAL
 from fastalign.backends.triton.launching import AS_WRITTEN, blocks
+from fastalign.backends.triton.matmul import Matmul
 from fastalign.backends.triton.slab_forward import fold_tiles, measure_tiles
 from fastalign.backends.triton.slab_gradient import recompute_tiles, rescale_cache
 from fastalign.backends.triton.tiles import CACHE_TILE, Tiling
@@ -36,21 +37,16 @@ class TritonSlabKernels(BlasSlabKernels):
 
     def __init__(self, rows: Rows, tiling: Tiling, width: int | None = None) -> None:
         super().__init__(rows, width)
-        hidden = _aligned(rows.hidden)
+        hidden, size = _aligned(rows.hidden), rows.hidden.shape[1]
         tf32 = hidden.dtype == torch.float32 and tiling.tf32 is not None and gpu.allows_tf32()
         tile = tiling.choose(hidden.dtype, rows.softcap != 0, tf32)
-        if hidden.shape[1] * hidden.itemsize % 16:
+        if size * hidden.itemsize % 16:
             tile = tile._replace(descriptors=False)
         self._tile = tile
         self._hidden = self._operand(hidden, tile.tokens)
         self._options = {
             "CAPPED": rows.softcap != 0,
-            "SIZE": hidden.shape[1],
-            "TOKENS": tile.tokens,
-            "COLUMNS": tile.columns,
-            "DEPTH": tile.depth,
-            "DESCRIPTORS": tile.descriptors,
-            "TF32": tf32,
+            "MATMUL": Matmul(size, tile.tokens, tile.columns, tile.depth, tile.descriptors, tf32),
             "num_warps": tile.warps,
             "num_stages": tile.stages,
             **AS_WRITTEN,

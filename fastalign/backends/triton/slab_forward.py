@@ -1,7 +1,7 @@
 """A slab's forward: a matmul that takes each tile's moments, and a small step that folds them.
 
-Whether there is a cache, and `extras`, are run-time branches. Every call on one head thus runs the
-same machine code, whose order of summation gives a token the same bits in each.
+The cache, the squares and `extras` are run-time branches. Every call on one head thus runs the same
+machine code, whose order of summation gives a token the same bits in each.
 """
 
 from __future__ import annotations
@@ -48,6 +48,15 @@ def _measure(z: tl.tensor, target: tl.tensor, remaining: tl.tensor, extras: tl.t
     return target_z, rows + sums + totals, below, exps
 
 
+@triton.jit
+def _to_probability(own: tl.tuple, earlier: tl.tuple, target_z: tl.tensor) -> tl.tensor:
+    """What turns a piece's exponentials into bounds on `p`. The tuples are `MAX` and `SUM`."""
+    top = tl.maximum(tl.maximum(own[0], earlier[0]), target_z)
+    factor = exp(own[0] - top)
+    total = factor * own[1] + exp(earlier[0] - top) * earlier[1] + exp(target_z - top)
+    return factor / tl.maximum(total, 1.0)  # it is less only where every logit is −∞
+
+
 @kernel(aligned=("hidden", "weight"))
 def measure_tiles(
     hidden: tl.tensor,
@@ -68,12 +77,16 @@ def measure_tiles(
     cache_stride: tl.int64,
     cache_maxima: tl.tensor,
     cached: tl.int32,
+    target_logits: tl.tensor,
+    squares: tl.tensor,
+    squares_stride: tl.int64,
+    has_squares: tl.int32,
     CAPPED: tl.constexpr,
     MATMUL: tl.constexpr,
 ) -> None:
     """Writes `parts[:, pieces, count]`, the `Moment` rows from `MAX` on, and the target's logit.
 
-    The cache must suit `locate_piece`.
+    The cache must suit `locate_piece`. `squares` has a row for each tile's tokens.
     """
     first_token, first_column = locate_tile(count, width, MATMUL.tokens, MATMUL.columns)
     pieces = multiply(hidden, weight, first_token, first_column, count, width, MATMUL)
@@ -91,12 +104,21 @@ def measure_tiles(
         target_z, rows, below, exps = _measure(z, column, width - first, extras)
         tl.store(moments + tokens, target_z, column >= 0)
         softmax.store_rows(parts + tile * count + tokens, part_stride, mask & exists, rows)
-        if first_token < cached:
-            tl.store(cache_maxima + tile * cached + tokens, rows[0], (tokens < cached) & exists)
+        if (first_token < cached) | (has_squares != 0):
             if CAPPED:
                 slope = softcap_slope(below + rows[0][:, None], softcap, inverse_temperature)
                 exps = exp(tl.maximum(below, FLOOR)) * slope
-            store_piece(cache, cache_stride, exps, first_token, cached, first, width)
+            if has_squares != 0:
+                earlier = softmax.load_rows(moments + count + tokens, count, mask, 2)
+                own_z = tl.load(target_logits + tokens, mask, other=0.0)
+                p = exps * _to_probability(rows, earlier, own_z)[:, None]
+                sums = tl.sum(tl.where(mask[:, None], p * p, 0.0), 0)
+                row = squares + first_token // MATMUL.tokens * squares_stride
+                columns = first + tl.arange(0, PIECE)
+                tl.store(row + columns, sums, columns < width)
+            else:
+                tl.store(cache_maxima + tile * cached + tokens, rows[0], (tokens < cached) & exists)
+                store_piece(cache, cache_stride, exps, first_token, cached, first, width)
 
 
 @triton.jit

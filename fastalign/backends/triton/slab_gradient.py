@@ -79,6 +79,8 @@ def recompute_tiles(
     start: tl.int32,
     width: tl.int32,
     coefficients: tl.tensor,
+    factors: tl.tensor,
+    has_factors: tl.int32,
     out: tl.tensor,
     padded: tl.int32,
     cached: tl.int32,
@@ -105,6 +107,9 @@ def recompute_tiles(
         gradient = exp(logprobs) * tl.fma(tl.maximum(logprobs, FLOOR), per_log, base)
         if CAPPED:
             gradient *= softcap_slope(z, softcap, inverse_temperature)
+        if has_factors != 0:
+            columns = first + tl.arange(0, PIECE)
+            gradient *= tl.load(factors + columns, columns < width, other=0.0)[None, :]
         is_target = tl.arange(0, PIECE)[None, :] == target_column(target, first, width)[:, None]
         gradient = tl.where(mask[:, None], tl.where(is_target, at_target, gradient), 0.0)
         store_piece(out, padded, gradient, first_token, count, first, width)

@@ -10,7 +10,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fastalign.backends import gpu
 from fastalign.backends.blas import WIDTH_STEP, BlasSlabKernels
-from fastalign.backends.interface import Cache, Moment, Rows, Slab
+from fastalign.backends.interface import Cache, Moment, Rows, Slab, Squares
 from fastalign.backends.moments import RESIDUAL
 from fastalign.backends.triton.launching import AS_WRITTEN, blocks
 from fastalign.backends.triton.matmul import Matmul
@@ -42,7 +42,7 @@ class TritonSlabKernels(BlasSlabKernels):
         tile = tiling.choose(hidden.dtype, rows.softcap != 0, tf32)
         if size * hidden.itemsize % 16:
             tile = tile._replace(descriptors=False)
-        self._tile = tile
+        self._tile, self.block = tile, tile.tokens
         self._hidden = self._operand(hidden, tile.tokens)
         self._options = {
             "CAPPED": rows.softcap != 0,
@@ -77,12 +77,20 @@ class TritonSlabKernels(BlasSlabKernels):
             len(slab.weight),
         )
 
-    def forward(self, slab: Slab, moments: Tensor, cache: Cache | None, extras: bool) -> None:
+    def forward(
+        self,
+        slab: Slab,
+        moments: Tensor,
+        cache: Cache | None,
+        extras: bool,
+        squares: Squares | None = None,
+    ) -> None:
         count = self.count
         pieces = blocks(len(slab.weight), CACHE_TILE)
         parts = moments.new_empty((RESIDUAL - Moment.MAX, pieces, count))
+        # What is absent gets stand-ins of the same types, so that the same machine code runs.
+        target_logits, sums = squares or (moments, moments)
         if cache is None:
-            # Stand-ins of the same types, so that the same machine code runs.
             values, maxima, cached = self._scratch, moments, 0
         else:
             values, maxima, cached = *cache, cache.values.shape[1]
@@ -99,6 +107,10 @@ class TritonSlabKernels(BlasSlabKernels):
                 values.stride(0),
                 maxima,
                 cached,
+                target_logits,
+                sums,
+                sums.stride(0),
+                int(squares is not None),
                 **self._options,
             )
             fold_tiles[(blocks(count, _FOLD_TOKENS),)](
@@ -130,6 +142,8 @@ class TritonSlabKernels(BlasSlabKernels):
                 recompute_tiles[self._grid(slab, self.count - cached)](
                     *self._matmul_arguments(slab),
                     coefficients,
+                    coefficients if slab.factors is None else slab.factors,
+                    int(slab.factors is not None),
                     out,
                     self.padded,
                     cached,

@@ -27,6 +27,22 @@ def dpo(batch, length, **options):
     return fa.dpo_loss(policy, labels, reference, backend="triton", **options).loss
 
 
+def train_shortlist(card, runs, kept):
+    """A step with runs of that many tokens, each of which keeps the same `kept` columns."""
+    count = sum(runs)
+    summed = max(count, 4096)
+    sizes = [min(max(kept - first, 0), summed) for first in range(0, VOCABULARY, summed)]
+    sizes = [size for size in sizes for _ in range(1 + len(runs))]
+    card.answers += [[count, 0, 0], [count, 1, 0, *runs, *sizes]]
+    head = on_card(VOCABULARY, SIZE, trains=True), on_card(VOCABULARY, trains=True)
+    logits = fa.LazyLogits(on_card(1, count, SIZE, trains=True), *head, grad_noise=0.01)
+    logprobs = fa.token_logprobs(logits, on_card(1, count, dtype=torch.long), backend="triton")
+    forward_syncs = card.syncs
+    logprobs.sum().backward()
+    assert fa.kept_share() == pytest.approx(kept / VOCABULARY)
+    return forward_syncs
+
+
 def products(card):
     """The operands of each call to BLAS."""
     matmuls = (aten.mm, aten.addmm, aten.addmm_)
@@ -108,6 +124,23 @@ def test_a_new_batch_size_or_length_compiles_nothing(card):
     for batch, length in [(2, 1), (6, 17), (16, 16), (64, 2048)]:
         dpo(batch, length).backward()
         train_head(card, batch * length // 2, SIZE, VOCABULARY)
+    assert card.compiled == compiled
+
+
+@pytest.mark.parametrize(("runs", "slabs"), [([1001], 4), ([4096, 4096, 7], 9)])
+def test_a_shortlist_syncs_once_each_way_and_copies_nothing_from_the_host(card, runs, slabs):
+    assert train_shortlist(card, runs, 3001) == 1
+    assert card.syncs == 2
+    assert not any(x.is_cpu and x.ndim for _, tensors in card.operations for x in tensors)
+    forward = ["measure_tiles", "fold_tiles"] * slabs + ["finish_moments"]
+    assert card.names == forward + ["recompute_tiles"] * len(runs)
+
+
+def test_a_shortlist_of_any_size_runs_the_exact_machine_code(card):
+    train_head(card, 64, SIZE, VOCABULARY, bias=on_card(VOCABULARY))
+    compiled = set(card.compiled)
+    for runs, kept in [([1], 1), ([64], 16), ([4096, 17], 4118), ([4096, 4096, 1], 1001)]:
+        train_shortlist(card, runs, kept)
     assert card.compiled == compiled
 
 

@@ -20,11 +20,12 @@ struct Larger {
   __device__ __forceinline__ float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
-// Combines the lanes whose indices are equal modulo `kSpacing`. Each of them gets the result.
-template <int kSpacing = 1, class T, class Combine>
+// Within each `kSpan` lanes, combines those whose indices are equal modulo `kSpacing`. Each of them
+// gets the result.
+template <int kSpacing = 1, int kSpan = kLanes, class T, class Combine>
 __device__ __forceinline__ T warp_reduce(T value, Combine combine) {
 #pragma unroll
-  for (int distance = kLanes / 2; distance >= kSpacing; distance /= 2) {
+  for (int distance = kSpan / 2; distance >= kSpacing; distance /= 2) {
     value = combine(value, __shfl_xor_sync(0xffffffffu, value, distance));
   }
   return value;

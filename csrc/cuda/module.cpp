@@ -33,12 +33,13 @@ void define(pybind11::module_& module) {
                 pointer<float>(grad_logprobs), pointer<float>(grad_entropy), python::tensor3(out));
   });
 
-  module.def("slab_forward", [](Stream stream, handle rows, handle slab, handle products,
-                                handle cache, handle partials, handle moments, bool extras) {
-    without_gil(slab_forward, stream, python::rows(rows), python::slab(slab),
-                python::matrix(products), python::cache(cache), pointer<float>(partials),
-                pointer<float>(moments), extras);
-  });
+  module.def("slab_forward",
+             [](Stream stream, handle rows, handle slab, handle products, handle cache,
+                handle squares, handle partials, handle moments, bool extras) {
+               without_gil(slab_forward, stream, python::rows(rows), python::slab(slab),
+                           python::matrix(products), python::cache(cache), python::squares(squares),
+                           pointer<float>(partials), pointer<float>(moments), extras);
+             });
   module.def("cached_gradient", [](Stream stream, handle rows, handle slab, handle cache,
                                    handle slots, int64_t count, handle coefficients, handle out) {
     without_gil(cached_gradient, stream, python::rows(rows), python::slab(slab),

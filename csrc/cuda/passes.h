@@ -27,8 +27,10 @@ void logits_backward(Stream stream, const Logits& logits, const Stats& stats,
 // Both are [c, tokens], start at a multiple of 16 bytes, and hold whole tiles of tokens.
 
 // `partials` is scratch memory, [tiles of columns, kMomentRows, n]. `moments` is [kRunningRows, n].
+// `squares` has a row for each tile of tokens.
 void slab_forward(Stream stream, const Rows& rows, const Slab& slab, const Matrix& products,
-                  const Cache& cache, float* partials, float* moments, bool extras);
+                  const Cache& cache, const Squares& squares, float* partials, float* moments,
+                  bool extras);
 
 // The gradient of the first `count` tokens, which are all tokens or whole tiles.
 void cached_gradient(Stream stream, const Rows& rows, const Slab& slab, const Cache& cache,

@@ -1,4 +1,4 @@
-// From a slab's products to the tokens' moments and the cache, and from moments to results.
+// From a slab's products to moments and the cache or the squares, and from moments to results.
 #pragma once
 
 #include "sums.cuh"
@@ -25,11 +25,31 @@ __device__ __forceinline__ float collect(const float (&of_warp)[kWarps][kTileTok
   return value;
 }
 
-// Writes the tile's moments to `partials`, its targets to `moments`, and its part of the cache.
+// Writes this tile's part of `squares`. `factors` take each token's `exps` to bounds on p.
+__device__ __forceinline__ void note_squares(const Squares& squares, const Matrix& products,
+                                             int64_t count, const Products::Values& exps,
+                                             const float (&factors)[kTileTokens]) {
+  float* row = squares.sums + blockIdx.x * squares.stride;
+#pragma unroll
+  for (int i = 0; i < Products::kColumns; ++i) {
+    float sum = 0;
+#pragma unroll
+    for (int j = 0; j < Products::kTokens; ++j) {
+      const float p =
+          Products::token() + j < count ? exps[i][j] * factors[Products::place() + j] : 0;
+      sum = fmaf(p, p, sum);
+    }
+    sum = warp_reduce<1, Products::kAcross>(sum, Add());
+    if (Products::place() == 0 && Products::has(products, i)) row[Products::column(i)] = sum;
+  }
+}
+
+// Writes the tile's moments to `partials`, its targets to `moments`, and its part of the cache or
+// of the squares.
 template <class T, bool kExtras>
 __global__ void __launch_bounds__(kThreads, kResidentTiles<T>)
-    slab_forward_kernel(Rows rows, Slab slab, Matrix products, Cache cache, float* partials,
-                        float* moments) {
+    slab_forward_kernel(Rows rows, Slab slab, Matrix products, Cache cache, Squares squares,
+                        float* partials, float* moments) {
   constexpr int kTokens = Products::kTokens, kColumns = Products::kColumns;
   constexpr int kTaken = kSumsTaken<kExtras>, kFromMaximum = kExtras ? Reductions::kFromMaximum : 1;
   __shared__ float maxima[kWarps][kTileTokens], sums[kTaken][kWarps][kTileTokens];
@@ -110,14 +130,22 @@ __global__ void __launch_bounds__(kThreads, kResidentTiles<T>)
   __syncthreads();
 
   const int place = threadIdx.x;
-  if (place >= kTileTokens || token >= count) return;
-  Moments tile;
-  tile.max = tile_max[place];
+  if (place < kTileTokens && token < count) {
+    Moments tile;
+    tile.max = tile_max[place];
 #pragma unroll
-  for (int s = 0; s < kTaken; ++s) tile.sums[s] = collect(sums[s], place, Add());
-  store_moments(tile, partials + blockIdx.y * kMomentRows * count + token, count);
-  if (targets[place] >= 0) moments[kTarget * count + token] = target_z[place];
-  if (token < cached) cache.maxima[blockIdx.y * cached + token] = tile.max;
+    for (int s = 0; s < kTaken; ++s) tile.sums[s] = collect(sums[s], place, Add());
+    store_moments(tile, partials + blockIdx.y * kMomentRows * count + token, count);
+    if (targets[place] >= 0) moments[kTarget * count + token] = target_z[place];
+    if (token < cached) cache.maxima[blockIdx.y * cached + token] = tile.max;
+    if (squares.sums) {
+      factors[place] = to_probability(tile.max, tile.sums[0], moments[kMax * count + token],
+                                      moments[kSum * count + token], squares.target_logits[token]);
+    }
+  }
+  if (!squares.sums) return;
+  __syncthreads();
+  note_squares(squares, products, count, values, factors);
 }
 
 // Folds every tile's moments into `moments`. A block takes a token for each lane, and its warps

@@ -96,15 +96,29 @@ __global__ void __launch_bounds__(kThreads, kResidentTiles<T>)
 
 #pragma unroll
   for (int j = 0; j < Products::kTokens; ++j) {
-    const bool real = first + j < count;
-    const int place = Products::place() + j, target = targets[place];
-    const Coefficients c = staged[place];
-    const float factor = factors[place];
+    const Coefficients c = staged[Products::place() + j];
+    const float factor = factors[Products::place() + j];
+#pragma unroll
+    for (auto& column : values) {
+      column[j] = other_gradient<true>(c, column[j] * factor) * slope_of(rows, column[j]);
+    }
+  }
+  if (slab.factors) {
 #pragma unroll
     for (int i = 0; i < Products::kColumns; ++i) {
-      float& value = values[i][j];
-      const float other = other_gradient<true>(c, value * factor) * slope_of(rows, value);
-      value = !real ? 0 : Products::column(i) == target ? c.target : other;
+      const float factor = Products::has(products, i) ? slab.factors[Products::column(i)] : 0;
+#pragma unroll
+      for (float& value : values[i]) value *= factor;
+    }
+  }
+#pragma unroll
+  for (int j = 0; j < Products::kTokens; ++j) {
+    const bool real = first + j < count;
+    const int place = Products::place() + j, target = targets[place];
+    const float at_target = staged[place].target;
+#pragma unroll
+    for (int i = 0; i < Products::kColumns; ++i) {
+      values[i][j] = !real ? 0 : Products::column(i) == target ? at_target : values[i][j];
     }
   }
   Products::write<T>(out, first, values);

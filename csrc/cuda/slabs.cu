@@ -9,13 +9,15 @@ static dim3 tiles_of(int64_t tokens, const Slab& slab) {
 }
 
 void slab_forward(Stream stream, const Rows& rows, const Slab& slab, const Matrix& products,
-                  const Cache& cache, float* partials, float* moments, bool extras) {
+                  const Cache& cache, const Squares& squares, float* partials, float* moments,
+                  bool extras) {
   const int64_t count = rows.hidden.rows;
   const dim3 tiles = tiles_of(count, slab);
   with_type(rows.hidden.dtype, [&](auto element) {
     using T = decltype(element);
     const auto kernel = extras ? slab_forward_kernel<T, true> : slab_forward_kernel<T, false>;
-    launch("slab_forward", kernel, tiles, stream, rows, slab, products, cache, partials, moments);
+    launch("slab_forward", kernel, tiles, stream, rows, slab, products, cache, squares, partials,
+           moments);
   });
   launch("merge_tiles", merge_tiles_kernel, blocks_for(count, kLanes), stream, partials, tiles.y,
          count, moments);

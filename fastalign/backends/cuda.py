@@ -11,7 +11,16 @@ import torch
 from torch import Tensor
 
 from fastalign.backends import blas, gpu
-from fastalign.backends.interface import Backend, Cache, Incoming, Logits, Rows, Slab, Stats
+from fastalign.backends.interface import (
+    Backend,
+    Cache,
+    Incoming,
+    Logits,
+    Rows,
+    Slab,
+    Squares,
+    Stats,
+)
 from fastalign.backends.moments import RESIDUAL
 from fastalign.backends.policy_epilogue import (
     PolicyEpilogue,
@@ -40,6 +49,7 @@ class CudaSlabKernels(blas.BlasSlabKernels):
     def __init__(self, extension: ModuleType, rows: Rows) -> None:
         super().__init__(rows)
         self._extension = extension
+        self.block = extension.TILE_TOKENS
         self._device = rows.hidden.device
         self._buffer = rows.hidden.new_empty(0, dtype=torch.float32)
 
@@ -52,10 +62,18 @@ class CudaSlabKernels(blas.BlasSlabKernels):
         blas.write_product(products, slab.weight, self.padded_hidden[first:].T)
         return products
 
-    def forward(self, slab: Slab, moments: Tensor, cache: Cache | None, extras: bool) -> None:
+    def forward(
+        self,
+        slab: Slab,
+        moments: Tensor,
+        cache: Cache | None,
+        extras: bool,
+        squares: Squares | None = None,
+    ) -> None:
         tiles = -(-len(slab.weight) // self._extension.TILE_COLUMNS)
         partials = moments.new_empty((tiles, RESIDUAL, self.count))
-        arguments = (self.rows, slab, self._products(slab, 0), cache, partials, moments, extras)
+        products = self._products(slab, 0)
+        arguments = (self.rows, slab, products, cache, squares, partials, moments, extras)
         _launch(self._extension.slab_forward, self._device, *arguments)
 
     def gradient(

@@ -2,6 +2,7 @@
 
 import torch
 
+from fastalign.backends.interface import Squares
 from fastalign.backends.torch import TorchBackend, TorchSlabKernels
 
 
@@ -40,6 +41,34 @@ class RoundsItsLogits(Sound):
 
     def slab_kernels(self, rows):
         return self.Kernels(rows)
+
+
+class IgnoresFactors(Sound):
+    class Kernels(TorchSlabKernels):
+        def gradient(self, slab, *rest):
+            super().gradient(slab._replace(factors=None), *rest)
+
+    def slab_kernels(self, rows):
+        return self.Kernels(rows)
+
+
+class MisreadsTargetLogits(Sound):
+    """Too large an `offset` understates the squares, and too small a one overstates them."""
+
+    def __init__(self, name, offset):
+        super().__init__(name)
+        self.offset = offset
+
+    def slab_kernels(self, rows):
+        kernels = super().slab_kernels(rows)
+        sound = kernels.forward
+
+        def forward(slab, moments, cache, extras, squares=None):
+            squares = squares and Squares(squares.target_logits + self.offset, squares.sums)
+            sound(slab, moments, cache, extras, squares)
+
+        kernels.forward = forward
+        return kernels
 
 
 class DoesNotCompile(Sound):

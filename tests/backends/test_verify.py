@@ -6,7 +6,13 @@ import torch
 from fastalign.backends import registry
 from fastalign.backends.preference_epilogue import PreferenceEpilogue
 from fastalign.backends.verify import comparison
-from tests.backends.faulty import LosesLastColumn, RoundsItsLogits, WrongGradient
+from tests.backends.faulty import (
+    IgnoresFactors,
+    LosesLastColumn,
+    MisreadsTargetLogits,
+    RoundsItsLogits,
+    WrongGradient,
+)
 from tests.suite.cases import DTYPES, name_of
 
 CPU = torch.device("cpu")
@@ -36,6 +42,20 @@ def test_a_planted_fault_is_found_in_its_own_part(faulty, part, quantity):
     found = {each: failures(faulty("triton"), each) for each in comparison.PARTS}
     assert quantity in found.pop(part)
     assert not any(found.values())
+
+
+@pytest.mark.parametrize(
+    ("backend", "quantity"),
+    [
+        (IgnoresFactors("triton"), "a shortlist's gradient"),
+        (MisreadsTargetLogits("triton", 0.01), "a shortlist's squares"),
+        (MisreadsTargetLogits("triton", -0.01), "a shortlist's squares"),
+    ],
+    ids=["no_factors", "understated", "overstated"],
+)
+def test_first_contact_finds_a_fault_that_only_a_shortlist_would_meet(backend, quantity):
+    findings = comparison.compare(backend, CPU, torch.bfloat16, "head", thorough=False)
+    assert [finding.quantity for finding in findings if not finding.passed] == [quantity]
 
 
 def test_faults_in_the_epilogues_are_found():

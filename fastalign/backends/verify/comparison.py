@@ -16,7 +16,17 @@ from torch import Tensor
 
 from fastalign.backends import gpu, interface
 from fastalign.backends import moments as algebra
-from fastalign.backends.interface import IGNORED, Backend, Cache, Coefficient, Logits, Rows, Slab
+from fastalign.backends.interface import (
+    IGNORED,
+    Backend,
+    Cache,
+    Coefficient,
+    Logits,
+    Rows,
+    Slab,
+    SlabKernels,
+    Squares,
+)
 from fastalign.backends.policy_epilogue import (
     Form,
     PolicyEpilogue,
@@ -42,6 +52,9 @@ _VALUE_LIMIT = 1e-4
 # One unit in the last place. TF32 has float16's precision, and some cards truncate to it.
 _GRADIENT_LIMITS = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 1e-5}
 _TF32_LIMIT = 2**-9
+
+# A shortlist's kernels are checked on two slabs, since the second's squares depend on the first.
+_NARROW_SLAB = 512
 
 
 class Finding(NamedTuple):
@@ -112,6 +125,14 @@ def _value(quantity: str, found: Tensor, exact: Tensor) -> Finding:
 
 def _gradient(quantity: str, found: Tensor, exact: Tensor, limit: float) -> Finding:
     return Finding(quantity, True, ((found.cpu() - exact).norm() / exact.norm()).item(), limit)
+
+
+def _narrow_slabs(kernels: SlabKernels, whole: Slab) -> Iterator[tuple[slice, Slab]]:
+    width = min(kernels.width, _NARROW_SLAB)
+    for start in range(0, len(whole.weight), width):
+        columns = slice(start, start + width)
+        bias = None if whole.bias is None else whole.bias[columns]
+        yield columns, Slab(start, whole.weight[columns], bias)
 
 
 class _Trial:
@@ -225,6 +246,38 @@ class _Trial:
         yield _gradient("the hidden states' gradient", hidden_grad, gradient @ weight, limit)
         yield _gradient("the head's gradient", weight_grad, gradient.T @ hidden, limit)
         yield _gradient("the bias's gradient", bias_grad, gradient.sum(0), limit)
+
+        whole = Slab(0, self._send(weight, self._dtype), self._send(bias) if extras else None)
+        yield self._squares(kernels, whole, z, slope, targets)
+        factors = self._random(vocabulary) + 3
+        for columns, slab in _narrow_slabs(kernels, whole):
+            slab = slab._replace(factors=self._send(factors[columns]))
+            kernels.gradient(slab, coefficients, None, None)
+            kernels.write_weight_grad(weight_grad[columns])
+        gradient *= factors.repeat(count, 1).scatter_(1, targets[:, None], 1)
+        yield _gradient("a shortlist's gradient", weight_grad, gradient.T @ hidden, limit)
+
+    def _squares(
+        self, kernels: SlabKernels, whole: Slab, z: Tensor, slope: Tensor, targets: Tensor
+    ) -> Finding:
+        """How far `log √Squares.sums` lies outside the range that its contract leaves."""
+        target_logits = z.gather(1, targets[:, None])
+        others = z.exp().scatter_(1, targets[:, None], 0)
+        own, most = self._send(target_logits[:, 0]), torch.empty_like(z)
+        moments = algebra.initial(len(z), own)
+        sums = self._unwritten(-(-len(z) // kernels.block), z.shape[1])
+        for columns, slab in _narrow_slabs(kernels, whole):
+            kernels.forward(slab, moments, None, False, Squares(own, sums[:, columns]))
+            known = target_logits.exp() + others[:, : slab.start].sum(1, keepdim=True)
+            tiles = others[:, columns].split(self._backend.tile, 1)
+            most[:, columns] = torch.cat([x / (known + x.sum(1, keepdim=True)) for x in tiles], 1)
+        least = others / z.exp().sum(1, keepdim=True) * slope
+        low, high = (
+            torch.stack([block.norm(dim=0) for block in p.split(kernels.block)]).log()
+            for p in (least, most)
+        )
+        found = sums.cpu().double().log() / 2
+        return _value("a shortlist's squares", found, found.clamp(low, high))
 
     def _cache(self, columns: int, count: int) -> Cache:
         maxima = self._unwritten(-(-columns // self._backend.tile), count)

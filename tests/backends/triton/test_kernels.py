@@ -12,12 +12,23 @@ import triton.language as tl
 
 import fastalign as fa
 from fastalign.backends import blas, registry
+from fastalign.backends import moments as algebra
+from fastalign.backends.interface import Cache, Rows, Slab
 from fastalign.backends.triton import elementary
 from fastalign.backends.triton.logits_backward import PIECE
 from fastalign.backends.triton.logits_forward import EDGE, SPAN
 from fastalign.backends.triton.tiles import tiling_for
+from fastalign.logprobs.slabs import HeadCache
 from tests.backends.triton.targets import INTERPRETER, tf32_allowed
-from tests.suite.cases import OUTPUTS, Case, assert_matches_float64, build, name_of, peaked
+from tests.suite.cases import (
+    OUTPUTS,
+    Case,
+    assert_gradients,
+    assert_matches_float64,
+    build,
+    name_of,
+    peaked,
+)
 
 STEP, BOTH_EDGES = 4 * SPAN.value, 2 * EDGE.value
 
@@ -127,6 +138,37 @@ def test_bits_do_not_depend_on_the_width_of_a_slab(triton_target):
         with torch.no_grad(), mock.patch.object(blas, "_MAX_WIDTH", width):
             results.append(case.logprobs())
     assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("stride", [32, 36])
+def test_a_cache_leaves_its_neighbours_slots(triton_target, stride):
+    """It has 11 tokens from slot 8 on, and owns the rest of its last 8 slots."""
+    hidden, weight, labels = (x.to(triton_target.device) for x in peaked((21,), 8, 131, live=1))
+    hidden, weight, ones = hidden.bfloat16(), weight.bfloat16(), hidden.new_ones(21)
+    kernels = registry.load("triton").slab_kernels(Rows(hidden, labels, ones, 1.0, 0.0))
+    buffer = weight.new_full((132, stride), -1)
+    cache = Cache(buffer[:131, 8:19], ones.new_empty((2, 11)))
+    kernels.forward(Slab(0, weight, None), algebra.initial(21, hidden), cache, False)
+    assert (cache.values >= 0).all()
+    buffer[:131, 8:24] = -1
+    assert (buffer == -1).all()
+
+
+def test_a_cache_that_is_split_between_two_buffers(triton_target):
+    """`dW` has room for the first 2,048 columns, and backward's own slabs would be wider."""
+    inputs = peaked((40,), 32, 2 * 2048 + 5, live=1)
+    case = build(triton_target, "head", *inputs, dtype=torch.bfloat16, cache_bytes=2**30)
+    with mock.patch.object(blas, "_MAX_WIDTH", 2048):
+        logprobs = case.logprobs()
+    with (
+        mock.patch.object(blas, "_MAX_WIDTH", 4096),
+        mock.patch.object(HeadCache, "of", autospec=True, side_effect=HeadCache.of) as parts,
+    ):
+        found = case.gradients(logprobs)
+    starts = [(call.args[0].split, call.args[1].start) for call in parts.mock_calls]
+    assert starts == [(2048, 0), (2048, 2048)]
+    exact = case.exact()
+    assert_gradients(found, exact.gradients(exact.naive().logprobs))
 
 
 def test_a_head_that_starts_off_alignment(triton_target):

@@ -1,5 +1,6 @@
 """`grad_noise`: an exact forward, and an unbiased backward whose error keeps its bound."""
 
+import itertools
 import math
 from dataclasses import replace
 from unittest import mock
@@ -20,6 +21,11 @@ TRANSFORMS = {"plain": {}, "transformed": {"scale": 1.7, "softcap": 14.0, "tempe
 def is_simulated(target):
     """These take about a tenth of a second for each launch."""
     return target.device == "cpu" and target.backend in ("triton", "cuda")
+
+
+def combinations(target, *options, simulated):
+    """All of them, or only one where kernels are slow to run."""
+    return [simulated] if is_simulated(target) else itertools.product(*options)
 
 
 def text_like(tokens=40, vocabulary=700, hidden_size=16):
@@ -100,13 +106,17 @@ def test_forward_notes_a_close_upper_bound(target, softcap):
     assert sums[:, [0, -2, -1]].isnan().all()
 
 
-@pytest.mark.parametrize("form", ["head", "frozen"])
 @pytest.mark.parametrize("dtype", DTYPES, ids=name_of)
-@pytest.mark.parametrize("transform", TRANSFORMS)
-def test_a_draw_is_the_kept_columns_over_their_probabilities(
-    target, form, dtype, transform, monkeypatch
-):
+def test_a_draw_is_the_kept_columns_over_their_probabilities(target, dtype):
     """With several runs of tokens, blocks that are merged and several sets of summed columns."""
+    one = {torch.float16: ("frozen", "plain")}.get(dtype, ("head", "transformed"))
+    for form, transform in combinations(target, ("head", "frozen"), TRANSFORMS, simulated=one):
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            check_a_draw(target, form, dtype, transform, monkeypatch)
+
+
+def check_a_draw(target, form, dtype, transform, monkeypatch):
+    torch.manual_seed(0)
     monkeypatch.setattr(shortlist, "_CPU_RUN", 1)
     monkeypatch.setattr(shortlist, "_ACCELERATOR_RUN", 1)
     monkeypatch.setattr(shortlist, "_MAX_BLOCKS", 2)
@@ -179,12 +189,15 @@ def logits_of(kind, tokens, vocabulary):
 
 
 @pytest.mark.parametrize("kind", ["flat", "peaked", "heavy_tailed"])
-@pytest.mark.parametrize("noise", [0.03, 0.25])
-@pytest.mark.parametrize("size", [1e-25, 1e25])
-def test_the_error_keeps_its_bound(target, kind, noise, size, monkeypatch):
+def test_the_error_keeps_its_bound(target, kind):
+    for noise, size in combinations(target, (0.03, 0.25), (1e-25, 1e25), simulated=(0.03, 1e25)):
+        with pytest.MonkeyPatch.context() as monkeypatch:
+            check_the_error(target, kind, noise, size, monkeypatch)
+
+
+def check_the_error(target, kind, noise, size, monkeypatch):
     """With the identity as hidden states, `dW` is the logits' gradient itself."""
-    if is_simulated(target) and (noise, size) != (0.03, 1e25):
-        pytest.skip("the other targets cover the draw, which no kernel takes part in")
+    torch.manual_seed(0)
     monkeypatch.setattr(shortlist, "_WORTHWHILE", 1.1)
     drawn, draw = [], sampling.draw
     monkeypatch.setattr(sampling, "draw", lambda q, *x: drawn.append(q) or draw(q, *x))

@@ -11,7 +11,7 @@ from tests.backends.triton.targets import INTERPRETER
 
 ROOT = Path(__file__).parents[3]
 PARTS = {
-    "suite": ["tests/suite"],
+    "suite": ["tests/suite", "-k", INTERPRETER],
     "others": [
         "tests/backends/triton/test_kernels.py",
         "tests/backends/test_verify.py",

@@ -79,35 +79,19 @@ def recompute_tiles(
     start: tl.int32,
     width: tl.int32,
     coefficients: tl.tensor,
+    factors: tl.tensor,
+    has_factors: tl.int32,
     out: tl.tensor,
     padded: tl.int32,
     cached: tl.int32,
     CAPPED: tl.constexpr,
-    SIZE: tl.constexpr,
-    TOKENS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    DESCRIPTORS: tl.constexpr,
-    TF32: tl.constexpr,
+    MATMUL: tl.constexpr,
 ) -> None:
     """Writes the tokens from `cached` on, which is a multiple of 8."""
-    token_block, column_block = locate_tile(count - cached, width, TOKENS, COLUMNS)
-    first_token = cached + token_block * TOKENS
-    pieces = multiply(
-        hidden,
-        weight,
-        first_token,
-        column_block * COLUMNS,
-        count,
-        width,
-        SIZE,
-        TOKENS,
-        COLUMNS,
-        DEPTH,
-        DESCRIPTORS,
-        TF32,
-    )
-    tokens = first_token + tl.arange(0, TOKENS)
+    first_token, first_column = locate_tile(count - cached, width, MATMUL.tokens, MATMUL.columns)
+    first_token += cached
+    pieces = multiply(hidden, weight, first_token, first_column, count, width, MATMUL)
+    tokens = first_token + tl.arange(0, MATMUL.tokens)
     mask = tokens < count
     target = tl.load(targets + tokens, mask, other=-1) - start
     inverse_temperature = tl.load(inverse_temperatures + tokens, mask, other=1.0)[:, None]
@@ -115,7 +99,7 @@ def recompute_tiles(
     maximum, log_sum, base = maximum[:, None], log_sum[:, None], base[:, None]
     per_log, at_target = per_log[:, None], at_target[:, None]
     for piece in tl.static_range(len(pieces)):
-        first = column_block * COLUMNS + piece * PIECE
+        first = first_column + piece * PIECE
         z = transform(
             pieces[piece], bias, first, width, scale, softcap, inverse_temperature, CAPPED
         )
@@ -123,6 +107,9 @@ def recompute_tiles(
         gradient = exp(logprobs) * tl.fma(tl.maximum(logprobs, FLOOR), per_log, base)
         if CAPPED:
             gradient *= softcap_slope(z, softcap, inverse_temperature)
+        if has_factors != 0:
+            columns = first + tl.arange(0, PIECE)
+            gradient *= tl.load(factors + columns, columns < width, other=0.0)[None, :]
         is_target = tl.arange(0, PIECE)[None, :] == target_column(target, first, width)[:, None]
         gradient = tl.where(mask[:, None], tl.where(is_target, at_target, gradient), 0.0)
         store_piece(out, padded, gradient, first_token, count, first, width)

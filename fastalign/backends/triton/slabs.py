@@ -10,9 +10,10 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fastalign.backends import gpu
 from fastalign.backends.blas import WIDTH_STEP, BlasSlabKernels
-from fastalign.backends.interface import Cache, Moment, Rows, Slab
+from fastalign.backends.interface import Cache, Moment, Rows, Slab, Squares
 from fastalign.backends.moments import RESIDUAL
 from fastalign.backends.triton.launching import AS_WRITTEN, blocks
+from fastalign.backends.triton.matmul import Matmul
 from fastalign.backends.triton.slab_forward import fold_tiles, measure_tiles
 from fastalign.backends.triton.slab_gradient import recompute_tiles, rescale_cache
 from fastalign.backends.triton.tiles import CACHE_TILE, Tiling
@@ -36,21 +37,16 @@ class TritonSlabKernels(BlasSlabKernels):
 
     def __init__(self, rows: Rows, tiling: Tiling, width: int | None = None) -> None:
         super().__init__(rows, width)
-        hidden = _aligned(rows.hidden)
+        hidden, size = _aligned(rows.hidden), rows.hidden.shape[1]
         tf32 = hidden.dtype == torch.float32 and tiling.tf32 is not None and gpu.allows_tf32()
         tile = tiling.choose(hidden.dtype, rows.softcap != 0, tf32)
-        if hidden.shape[1] * hidden.itemsize % 16:
+        if size * hidden.itemsize % 16:
             tile = tile._replace(descriptors=False)
-        self._tile = tile
+        self._tile, self.block = tile, tile.tokens
         self._hidden = self._operand(hidden, tile.tokens)
         self._options = {
             "CAPPED": rows.softcap != 0,
-            "SIZE": hidden.shape[1],
-            "TOKENS": tile.tokens,
-            "COLUMNS": tile.columns,
-            "DEPTH": tile.depth,
-            "DESCRIPTORS": tile.descriptors,
-            "TF32": tf32,
+            "MATMUL": Matmul(size, tile.tokens, tile.columns, tile.depth, tile.descriptors, tf32),
             "num_warps": tile.warps,
             "num_stages": tile.stages,
             **AS_WRITTEN,
@@ -81,12 +77,20 @@ class TritonSlabKernels(BlasSlabKernels):
             len(slab.weight),
         )
 
-    def forward(self, slab: Slab, moments: Tensor, cache: Cache | None, extras: bool) -> None:
+    def forward(
+        self,
+        slab: Slab,
+        moments: Tensor,
+        cache: Cache | None,
+        extras: bool,
+        squares: Squares | None = None,
+    ) -> None:
         count = self.count
         pieces = blocks(len(slab.weight), CACHE_TILE)
         parts = moments.new_empty((RESIDUAL - Moment.MAX, pieces, count))
+        # What is absent gets stand-ins of the same types, so that the same machine code runs.
+        target_logits, sums = squares or (moments, moments)
         if cache is None:
-            # Stand-ins of the same types, so that the same machine code runs.
             values, maxima, cached = self._scratch, moments, 0
         else:
             values, maxima, cached = *cache, cache.values.shape[1]
@@ -103,6 +107,10 @@ class TritonSlabKernels(BlasSlabKernels):
                 values.stride(0),
                 maxima,
                 cached,
+                target_logits,
+                sums,
+                sums.stride(0),
+                int(squares is not None),
                 **self._options,
             )
             fold_tiles[(blocks(count, _FOLD_TOKENS),)](
@@ -134,6 +142,8 @@ class TritonSlabKernels(BlasSlabKernels):
                 recompute_tiles[self._grid(slab, self.count - cached)](
                     *self._matmul_arguments(slab),
                     coefficients,
+                    coefficients if slab.factors is None else slab.factors,
+                    int(slab.factors is not None),
                     out,
                     self.padded,
                     cached,

@@ -5,24 +5,32 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import datetime
+import functools
 import importlib.metadata
 import json
 import platform
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
 import fastalign
-from benchmarks import cases, limits, tables
+from benchmarks import cases, limits, real_model, tables, texts
 from benchmarks.accuracy import measure_accuracy
 from benchmarks.contenders import CONTENDERS
+from benchmarks.parts import measure_epilogues, measure_noting
 from benchmarks.race import race
 from benchmarks.trainer_step import measure_trainer
 from fastalign.backends import registry
 
-_EXTRAS = {"accuracy": measure_accuracy, "trainer": measure_trainer}
+_EXTRAS = {
+    "accuracy": measure_accuracy,
+    "trainer": measure_trainer,
+    "epilogues": measure_epilogues,
+    "noting": measure_noting,
+}
 _PACKAGES = ("torch", "triton", "transformers", "trl", "liger-kernel", "flash-attn")
 
 
@@ -33,7 +41,8 @@ def _parse() -> argparse.Namespace:
         "what",
         nargs="*",
         default=["dpo-chat"],
-        help=f"cases ({names}, ...), the groups main, shapes and tokens, accuracy, trainer, or all",
+        help=f"cases ({names}, ...), the groups main, real, shapes and tokens; "
+        f"{', '.join(_EXTRAS)}; or all",
     )
     parser.add_argument(
         "--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu"
@@ -42,6 +51,11 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--rounds", type=int, default=5, help="timed turns of each contender")
     parser.add_argument("--quick", action="store_true", help="try one setting of each peer")
     parser.add_argument("--vocabulary", type=int, help="replace each case's V")
+    parser.add_argument(
+        "--data",
+        type=Path,
+        help=f"for the real cases: the folder of {' and '.join(texts.FILES.values())}",
+    )
     parser.add_argument("--output", type=Path, help="a new JSON file for the results")
     options = parser.parse_args()
     if options.output is not None and options.output.exists():
@@ -54,6 +68,13 @@ def _parse() -> argparse.Namespace:
     known = ["all", *groups, *_EXTRAS, *(case.name for group in groups.values() for case in group)]
     for name in set(options.what) - set(known):
         parser.error(f"nothing is called {name!r}; choose from {', '.join(known)}")
+    for case in groups["real"]:
+        if {"all", "real", case.name} & set(options.what):
+            name = texts.FILES[case.text]
+            if options.data is None or not (options.data / name).is_file():
+                parser.error(f"{case.name} needs --data, a folder that holds {name}")
+            if options.vocabulary:
+                parser.error(f"{case.name} has a real model's head, so --vocabulary cannot apply")
     return options
 
 
@@ -73,6 +94,12 @@ def _machine(device: str) -> dict[str, Any]:
     return {"hardware": hardware, "versions": versions, "date": str(datetime.date.today())}
 
 
+@functools.cache
+def _activations(folder: Path, text: str, device: str) -> tuple[torch.Tensor, ...]:
+    tokens = max(case.live_tokens for case in cases.groups(device)["real"])
+    return real_model.reply_activations(folder, text, tokens, device)
+
+
 def _measure(case: cases.Case, options: argparse.Namespace) -> dict[str, Any]:
     names = ["fastalign"]
     for name, contender in list(CONTENDERS.items())[1:]:
@@ -82,7 +109,11 @@ def _measure(case: cases.Case, options: argparse.Namespace) -> dict[str, Any]:
                 names.append(name)
             else:
                 print(f"{contender.label} is left out: {contender.package} is not installed")
-    results = race(case, names, options.device, options.rounds, options.quick)
+    with tempfile.NamedTemporaryFile() as file:
+        if case.text:
+            torch.save(_activations(options.data, case.text, options.device), file.name)
+        prepared = dataclasses.replace(case, activations=file.name)
+        results = race(prepared, names, options.device, options.rounds, options.quick)
     rates = limits.measure_rates(case, options.device)
     return {
         "case": dataclasses.asdict(case),

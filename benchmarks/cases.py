@@ -22,7 +22,10 @@ class Case:
         threads: 0 for all.
         instruction_set: The cpu backend's; empty for the best.
         peers: The contenders besides fastalign; None for all that apply.
-        goal: The speed-up over the fastest peer that the project aims for.
+        text: "chat" or "maths" for a real model's activations on that text; else random ones.
+        activations: The file that holds those, once they are made.
+        goal: The speed-up over the fastest peer that the project aims for; on a `text`, with
+            a shortlist.
         goal_mib: The most memory beyond inputs and gradients that it aims for.
     """
 
@@ -39,6 +42,8 @@ class Case:
     threads: int = 0
     instruction_set: str = ""
     peers: tuple[str, ...] | None = None
+    text: str = ""
+    activations: str = ""
     goal: float | None = None
     goal_mib: int | None = None
 
@@ -58,9 +63,26 @@ class Case:
         )
 
 
-_CHAT = Case("dpo-chat", "dpo", 8, 256, 0.25, 896, 151_936, goal=1.25, goal_mib=64)
-_LONG = Case("grpo-long", "grpo", 8, 512, 0.75, 896, 151_936, goal=1.3, goal_mib=96)
+_CHAT = Case("dpo-chat", "dpo", 8, 256, 0.25, 896, 151_936, goal=1.35, goal_mib=64)
+_LONG = Case("grpo-long", "grpo", 8, 512, 0.75, 896, 151_936, goal=1.0, goal_mib=96)
 _COMPILED = ("compiled",)
+_REAL_PEERS = ("fastalign-shortlist", "compiled", "compiled-huge-pages")
+_REAL = Case("", "grpo", 24, 128, 1.0, 960, 49_152, peers=_REAL_PEERS, goal_mib=96)
+_REAL_CASES = [
+    replace(
+        _REAL,
+        name="real-dpo-chat",
+        loss="dpo",
+        batch=8,
+        length=64,
+        text="chat",
+        goal=2,
+        goal_mib=64,
+    ),
+    replace(_REAL, name="real-grpo-maths", text="maths", goal=2.7),
+    replace(_REAL, name="real-grpo-chat", text="chat", goal=2),
+    replace(_REAL, name="real-grpo-frozen", text="maths", head="frozen", goal=2.2),
+]
 
 
 def _variant(base: Case, name: str, peers: tuple[str, ...], **changes: object) -> Case:
@@ -74,12 +96,13 @@ def _sweep(base: Case, lengths: tuple[int, ...], peers: tuple[str, ...]) -> list
 _CPU = {
     "main": [
         _CHAT,
-        Case("dpo-unmasked", "dpo", 4, 512, 1.0, 2048, 49_152, goal=1.3, goal_mib=96),
-        replace(_CHAT, name="dpo-frozen", head="frozen", goal=1.5),
-        Case("dpo-float32", "dpo", 8, 256, 0.25, 576, 49_152, "float32", goal=2, goal_mib=64),
+        Case("dpo-unmasked", "dpo", 4, 512, 1.0, 2048, 49_152, goal=1.2, goal_mib=96),
+        replace(_CHAT, name="dpo-frozen", head="frozen", goal=1.3),
+        Case("dpo-float32", "dpo", 8, 256, 0.25, 576, 49_152, "float32", goal=1.4, goal_mib=64),
         _LONG,
-        Case("dpo-logits", "dpo", 4, 256, 1.0, 0, 151_936, goal=3, goal_mib=16),
+        Case("dpo-logits", "dpo", 4, 256, 1.0, 0, 151_936, goal=4.5, goal_mib=16),
     ],
+    "real": _REAL_CASES,
     "shapes": [
         _variant(_CHAT, "odd-sizes", _COMPILED, length=252, hidden=897, vocabulary=50_257),
         _variant(_CHAT, "ten-tokens", _COMPILED, batch=2, live=5 / 256),
@@ -105,6 +128,7 @@ _GPU = {
         # The shape for which Liger publishes its H100 figure.
         Case("logprobs", "logprobs", 4, 2048, 1.0, 4096, 131_072),
     ],
+    "real": _REAL_CASES,
     "shapes": [
         _variant(_CHAT_7B, "odd-sizes", _COMPILED, length=2044, vocabulary=50_257),
         Case("grpo-half-idle", "grpo", 8, 2048, 0.75, 3584, 152_064, idle=0.5, peers=()),
@@ -137,7 +161,7 @@ class Inputs(NamedTuple):
 def make_inputs(case: Case, device: str, widened: bool = False) -> Inputs:
     """The same values in every process; with `widened`, they are held in float32.
 
-    The logits have unit variance: with sharper ones, the peers' own rounding would hide whether
+    Random logits have unit variance: with sharper ones, the peers' own rounding would hide whether
     they compute the same loss.
     """
     torch.manual_seed(0)
@@ -152,8 +176,14 @@ def make_inputs(case: Case, device: str, widened: bool = False) -> Inputs:
         weight = weight.to(held)
         if case.head == "strided":
             weight = weight.T.contiguous().T
+    if case.text:
+        real_hidden, real_weight, real_labels = torch.load(case.activations, map_location=device)
+        hidden = real_hidden[: case.live_tokens].view(*shape, -1).to(held, copy=True)
+        weight = real_weight.to(held)
     has_reference = case.loss == "dpo"
-    reference_hidden = (hidden.to(dtype) * 0.9).to(held) if has_reference else hidden
+    reference_hidden = (
+        (hidden.to(dtype) * (0.99 if case.text else 0.9)).to(held) if has_reference else hidden
+    )
     reference_weight = weight.clone() if has_reference and weight is not None else weight
 
     # Each sequence is a prompt, a completion, then padding.
@@ -163,6 +193,8 @@ def make_inputs(case: Case, device: str, widened: bool = False) -> Inputs:
         (offset < 0) | (offset >= live), -100
     )
     advantages = 0.5 + torch.randn(case.batch)
+    if case.text:
+        labels, advantages = real_labels[: case.live_tokens].view(shape), advantages - 0.5
     advantages[: round(case.batch * case.idle)] = 0
 
     if weight is not None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
@@ -31,6 +32,7 @@ class Contender:
         package: Must be installed.
         starts: Whether it takes "hidden" states, "logits" or both.
         environment: Variables for its process.
+        serves: Whether a case has a use for it.
     """
 
     label: str
@@ -41,10 +43,12 @@ class Contender:
     devices: tuple[str, ...] = ("cpu", "cuda")
     losses: tuple[str, ...] = ("dpo", "grpo", "logprobs")
     environment: dict[str, str] = field(default_factory=dict)
+    serves: Callable[[Case], bool] = lambda _: True
 
     def applies(self, case: Case, device: str) -> bool:
         start = "hidden" if case.hidden else "logits"
-        return start in self.starts and device in self.devices and case.loss in self.losses
+        fits = start in self.starts and device in self.devices and case.loss in self.losses
+        return fits and self.serves(case)
 
     def installed(self) -> bool:
         return importlib.util.find_spec(self.package) is not None
@@ -54,9 +58,9 @@ def is_peer(name: str) -> bool:
     return not name.startswith("fastalign")
 
 
-def _fastalign(case: Case, inputs: Inputs, backend: str | None) -> Loss:
+def _fastalign(case: Case, inputs: Inputs, backend: str | None, **head: Any) -> Loss:
     def source(hidden: Tensor, weight: Tensor | None) -> Tensor | fa.LazyLogits:
-        return hidden if weight is None else fa.LazyLogits(hidden, weight)
+        return hidden if weight is None else fa.LazyLogits(hidden, weight, **head)
 
     def loss() -> Tensor:
         policy, chosen = source(inputs.hidden, inputs.weight), backend or "auto"
@@ -204,6 +208,16 @@ CONTENDERS = {
     "fastalign": Contender("fastalign", _fastalign),
     "fastalign-cuda": Contender(
         "fastalign, cuda backend", _fastalign, {"cuda": ("cuda",)}, devices=_GPU
+    ),
+    "fastalign-shortlist": Contender(
+        "fastalign, grad_noise=0.01",
+        partial(_fastalign, grad_noise=0.01),
+        serves=lambda case: bool(case.text),
+    ),
+    "fastalign-auto": Contender(
+        'fastalign, cache_bytes="auto"',
+        partial(_fastalign, cache_bytes="auto"),
+        serves=lambda case: case.head == "trains" and case.live_tokens > case.hidden > 0,
     ),
     "naive": Contender("naive PyTorch", _naive),
     "compiled": Contender("live rows, compiled", _on_live_rows(compiled_scorer), _FORMS),

@@ -18,6 +18,7 @@ from benchmarks.cases import Case, Inputs, make_inputs
 from benchmarks.contenders import CONTENDERS, Loss, is_peer
 from benchmarks.limits import float32_is_faster
 from benchmarks.meters import MIB, PeakMemory, seconds
+from fastalign import kept_share
 from fastalign.backends import registry
 
 #: How far a peer's loss and gradients may be from fastalign's, by type.
@@ -34,6 +35,9 @@ class _Runner:
 
     def __init__(self, name: str, case: Case, device: str, quick: bool, widened: bool) -> None:
         warnings.simplefilter("ignore")
+        # Real logits give subnormal probabilities, which can halve a peer's speed on Intel. This
+        # comes first, since torch's threads inherit the setting when they start.
+        torch.set_flush_denormal(is_peer(name))
         if case.threads:
             torch.set_num_threads(case.threads)
         if case.instruction_set:
@@ -50,6 +54,7 @@ class _Runner:
                     time = min(time, seconds(self.step, device))
             extra = max(peak.bytes - sum(leaf.nbytes for leaf in self.inputs.leaves), 0)
             report = {"setting": setting, "widened": widened, "extra_mib": extra / MIB}
+            report["kept_share"] = kept_share()
             trials.append((time, self.loss, report, _fingerprint(self.value, self.inputs)))
             self.clear()
         self.first_time, self.loss, self.report, self.fingerprint = min(trials, key=lambda t: t[0])

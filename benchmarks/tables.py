@@ -29,7 +29,7 @@ def timed(entry: Results) -> dict[str, Results]:
     return {name: result for name, result in entry["contenders"].items() if "seconds" in result}
 
 
-def _speed_up(entry: Results, *, huge_pages: bool) -> str:
+def _speed_up(entry: Results, *, huge_pages: bool, ours: str = "fastalign") -> str:
     """Over the fastest peer, with or without the one that needs an environment variable."""
     results = timed(entry)
     times = [
@@ -37,7 +37,7 @@ def _speed_up(entry: Results, *, huge_pages: bool) -> str:
         for name, result in results.items()
         if is_peer(name) and (huge_pages or not CONTENDERS[name].environment)
     ]
-    return f"{min(times) / results['fastalign']['seconds']:.2f}×" if times else ""
+    return f"{min(times) / results[ours]['seconds']:.2f}×" if times and ours in results else ""
 
 
 def _share(entry: Results) -> str:
@@ -52,6 +52,8 @@ def contenders(entry: Results) -> str:
             rows.append([CONTENDERS[name].label, result["error"], "", "", ""])
             continue
         time, choices = result["seconds"], (result["setting"], result["widened"] and "in float32")
+        if result.get("kept_share") is not None:
+            choices = (f"keeps {result['kept_share']:.1%}", "")
         setting = ", ".join(str(choice) for choice in choices if choice)
         memory = f"{result['extra_mib']:,.0f} MiB"
         rows.append(
@@ -88,6 +90,96 @@ def goals(results: Results) -> str:
                 _share(entry),
             ]
             for case, entry in _group(results, "main")
+        ),
+    )
+
+
+def shortlist(results: Results) -> str:
+    """The real cases, exact and with `grad_noise`."""
+    header = ["Case", "Shape", "Exact", "With `grad_noise`", "If the peer has huge pages", "Goal"]
+    header += ["Time", "Share kept", "Extra memory", "Goal", "The peer's memory"]
+    rows = []
+    for case, entry in _group(results, "real"):
+        name = "fastalign-shortlist"
+        ours, peer = entry["contenders"][name], entry["contenders"]["compiled"]
+        head = ", frozen head" if case.head == "frozen" else ""
+        rows.append(
+            [
+                f"`{case.name}`",
+                f"{case.live_tokens:,} tokens of {case.text}{head}",
+                _speed_up(entry, huge_pages=False),
+                *(_speed_up(entry, huge_pages=x, ours=name) for x in (False, True)),
+                f"{case.goal:g}×",
+                duration(ours["seconds"]),
+                f"{ours['kept_share']:.1%}",
+                *(f"{x:,.0f} MiB" for x in (ours["extra_mib"], case.goal_mib, peer["extra_mib"])),
+            ]
+        )
+    return _table(header, rows)
+
+
+def auto_cache(results: Results) -> str:
+    """The main cases that have more tokens than the free cache holds."""
+    header = [
+        "Case",
+        "Default",
+        '`"auto"`',
+        "If the peer has huge pages",
+        "Extra memory",
+        "The peer's memory",
+    ]
+    name = "fastalign-auto"
+    return _table(
+        header,
+        (
+            [
+                f"`{case.name}`",
+                _speed_up(entry, huge_pages=False),
+                *(_speed_up(entry, huge_pages=x, ours=name) for x in (False, True)),
+                *(f"{entry['contenders'][x]['extra_mib']:,.0f} MiB" for x in (name, "compiled")),
+            ]
+            for case, entry in _group(results, "main")
+            if name in timed(entry)
+        ),
+    )
+
+
+def epilogues(results: Results) -> str:
+    """Fused against plain."""
+    return _table(
+        ["Loss", "Batch", "Fused", "Plain", "Speed-up", "Launches, fused", "Launches, plain"],
+        (
+            [
+                row["loss"],
+                "{} × {:,}".format(*row["shape"]),
+                *map(duration, row["seconds"].values()),
+                f"{row['seconds']['plain'] / row['seconds']['fused']:.1f}×",
+                *map(str, row["launches"].values()),
+            ]
+            for row in results["epilogues"]
+        ),
+    )
+
+
+def noting(results: Results) -> str:
+    """What a shortlist adds to forward."""
+    return _table(
+        [
+            "Tokens",
+            "Forward with `grad_noise`",
+            "Against the exact one",
+            "Against one under `no_grad`",
+        ],
+        (
+            [
+                f"{row['tokens']:,}",
+                duration(row["seconds"]["noting"]),
+                *(
+                    f"{row['seconds']['noting'] / row['seconds'][x] - 1:+.1%}"
+                    for x in ("exact", "no_grad")
+                ),
+            ]
+            for row in results["noting"]
         ),
     )
 

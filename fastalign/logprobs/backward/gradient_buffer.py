@@ -20,8 +20,8 @@ _VECTOR = 8
 _lock = threading.Lock()
 
 # Under the `id` of the head and of its memory: a view of a head is another tensor, and ZeRO-3 gives
-# one head new memory for each forward.
-_buffers: weakref.WeakValueDictionary[int, GradientBuffer] = weakref.WeakValueDictionary()
+# one head new memory for each forward. Threads do not share, so that a race changes no bit.
+_buffers: weakref.WeakValueDictionary[object, GradientBuffer] = weakref.WeakValueDictionary()
 
 
 class GradientBuffer:
@@ -38,7 +38,7 @@ class GradientBuffer:
         weight, dtype = walk.head.weight, walk.rows.hidden.dtype
         # Two streams must not share one, since nothing orders their reads and writes.
         kind = weight.shape, weight.dtype, dtype, gpu.stream(weight.device)
-        names = id(weight), id(weight.untyped_storage())
+        names = [(threading.get_ident(), id(x)) for x in (weight, weight.untyped_storage())]
         with _lock:
             found = [buffer for name in names if (buffer := _buffers.get(name))]
             if found and found[0]._kind == kind and found[0]._used + count <= room:

@@ -54,7 +54,7 @@ class CpuBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
         return None if device.type == "cpu" else f"the tensors are on {device}, not on the CPU"
 
     def logits_forward(self, logits: Logits, extras: bool) -> Stats:
-        stats = Stats.empty(len(logits.targets), logits.values)
+        stats = Stats.empty(logits.targets.shape[0], logits.values)
         self._kernels.logits_forward(logits, extras, stats, self._threads)
         return stats
 

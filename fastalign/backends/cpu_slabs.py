@@ -108,7 +108,7 @@ def slab_kernels(kernels: Any, rows: Rows, threads: int) -> CpuSlabKernels:
     # a lowered matmul precision would round our float32 operands.
     may_try = (
         choice == "auto"
-        and len(rows.hidden) >= _TOKENS
+        and rows.hidden.shape[0] >= _TOKENS
         and threads == torch.get_num_threads()
         and not torch.are_deterministic_algorithms_enabled()
         and getattr(getattr(torch.backends.mkldnn, "matmul", None), "fp32_precision", "none")

@@ -92,15 +92,16 @@ def from_hidden(
 
 def _live_rows(labels: _Labels) -> LiveRows:
     live = labels.targets != IGNORED
-    if len(live) == 0:
+    if live.shape[0] == 0:
         return LiveRows(chosen_first(live), torch.zeros(3, dtype=torch.int64, device="cpu"))
     summary = torch.stack([live.sum(), *torch.where(live, labels.targets, 0).aminmax()])
     return LiveRows(chosen_first(live), summary.cpu())  # forward's one sync
 
 
 def _no_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
-        return torch.autocast(device.type, enabled=False)
+    kind = device.type
+    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+        return torch.autocast(kind, enabled=False)
     return contextlib.nullcontext()
 
 
@@ -114,22 +115,23 @@ def _head_forward(call: HeadCall, live: LiveRows, options: _Options) -> _Results
     check_still_there(call)
     count, lowest, highest = live.summary.tolist()
     check_label_range(lowest, highest, shard.vocabulary, from_logits=False)
-    results = _empty_results(call)
-    for result in results[:-1]:
-        result.zero_()
     if count == 0:
         select(call.backend, call.hidden.device, call.dtype, "head")  # says if it could not run
-        return results
-    positions = live.order[:count]
+        return _Results._make(result.zero_() for result in _empty_results(call))
+    positions, total = live.order[:count], call.targets.shape[0]
     with _no_autocast(call.hidden.device):
         walk = start_walk(call, shard, positions)
         way = choose(
             walk, Needs(*call.needs), options.cache_bytes, numbers_of(call)[2], options.entropy_grad
         )
-        for result, values in zip(results, way.forward(walk, options.extras), strict=False):
-            result.index_copy_(-1, positions, values)
-    _pending[results.key.untyped_storage()] = way
-    return results
+        stats = way.forward(walk, options.extras)
+    if count < total:
+        stats = Stats._make(
+            x.new_zeros(*x.shape[:-1], total).index_copy_(-1, positions, x) for x in stats
+        )
+    key = call.hidden.new_zeros(1, dtype=torch.uint8)
+    _pending[key.untyped_storage()] = way
+    return _Results(*stats, key)
 
 
 def _head_backward(call: HeadCall, saved: _Results, incoming: Incoming) -> _Gradients:
@@ -138,7 +140,7 @@ def _head_backward(call: HeadCall, saved: _Results, incoming: Incoming) -> _Grad
     with _no_autocast(hidden.device):
         found = _pending.get(saved.key.untyped_storage(), Recompute()).gradients(upstream)
     hidden_grad = None
-    if found.rows is not None and len(found.rows) > 0:
+    if found.rows is not None and found.rows.shape[0] > 0:
         rows = found.rows if shard.group is None else shard.add_up(found.rows.contiguous())
         hidden_grad = hidden.new_zeros(hidden.shape)
         flat = hidden_grad.view(-1, hidden.shape[-1])

@@ -78,22 +78,28 @@ def _logits_forward(logits: Logits, options: _Options) -> Stats:
     return backend.logits_forward(dense(logits, but="values"), options.extras)
 
 
-def _logits_backward_into(
-    logits: Logits, options: _Options, stats: Stats, incoming: Incoming, gradient: _Gradient
+def _write_gradient(
+    backend: Backend, logits: Logits, stats: Stats, incoming: Incoming, out: Tensor
 ) -> None:
     if logits.targets.numel() > 0:
         check_allocated("logits", logits.values)
         # Saved-tensor hooks may give any tensor back with other strides.
-        logits, stats = dense(logits, but="values"), dense(stats)
-        _backend(logits, options).logits_backward(logits, stats, dense(incoming), gradient.out)
+        backend.logits_backward(dense(logits, but="values"), dense(stats), dense(incoming), out)
+
+
+def _logits_backward_into(
+    logits: Logits, options: _Options, stats: Stats, incoming: Incoming, gradient: _Gradient
+) -> None:
+    _write_gradient(_backend(logits, options), logits, stats, incoming, gradient.out)
 
 
 def _logits_backward(
     logits: Logits, options: _Options, stats: Stats, incoming: Incoming
 ) -> _Gradient:
-    gradient = _Gradient(_backend(logits, options).empty_large(logits.values.shape, logits.values))
-    _logits_backward_into(logits, options, stats, incoming, gradient)
-    return gradient
+    backend = _backend(logits, options)
+    out = backend.empty_large(logits.values.shape, logits.values)
+    _write_gradient(backend, logits, stats, incoming, out)
+    return _Gradient(out)
 
 
 def _differentiate(

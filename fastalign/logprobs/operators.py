@@ -22,6 +22,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 Record = TypeVar("Record", bound=NamedTuple)
 
 _BY_POSITION = inspect.Parameter.POSITIONAL_OR_KEYWORD
+_NO_TENSORS = frozenset((type(None), bool, int, float, str, list, torch.dtype))
 _LIBRARY = torch.library.Library("fastalign", "DEF")
 
 
@@ -83,6 +84,10 @@ def operator(
     ends = list(itertools.accumulate(len(kind._fields) for kind in kinds.values()))
     parts = list(zip(kinds.values(), map(slice, [0, *ends], ends), strict=True))
 
+    constant = (
+        [i for i, x in enumerate(result._fields) if x not in derivative.of] if derivative else []
+    )
+
     def unflatten(flat: Sequence[Any]) -> list[Any]:
         return [tuple.__new__(kind, flat[part]) for kind, part in parts]
 
@@ -103,37 +108,38 @@ def operator(
     op = getattr(torch.ops.fastalign, name).default
     torch.library.register_fake(op, lambda *flat: _plain(fake(*unflatten(flat))), lib=_LIBRARY)
 
-    def below_autograd(*flat: Any) -> Any:
+    def below_autograd(direct: bool, *flat: Any) -> Any:
         with torch._C._AutoDispatchBelowAutograd():
-            return op(*flat)
+            return run(*flat) if direct else op(*flat)
 
-    def forward(ctx: Any, *flat: Any) -> Any:
-        output = below_autograd(*flat)
+    def forward(ctx: Any, direct: bool, *flat: Any) -> Any:
+        output = below_autograd(direct, *flat)
         if derivative is not None:
             named = result(*output)
             _save(ctx, derivative.keep(*unflatten(flat), named))
-            constant = (x for field, x in named._asdict().items() if field not in derivative.of)
-            ctx.mark_non_differentiable(*constant)
+            ctx.mark_non_differentiable(*[output[place] for place in constant])
             ctx.set_materialize_grads(False)
         return output
 
     def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
         if derivative is None:
             refuse_second_derivative()
-        return tuple(map(derivative.backward(*_load(ctx), result(*gradients)).get, fields))
+        return None, *map(derivative.backward(*_load(ctx), result(*gradients)).get, fields)
 
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     node: Any = type(f"fastalign_{name}_", (torch.autograd.Function,), methods)
 
-    def with_autograd(*flat: Any) -> Any:
+    def with_autograd(*flat: Any, direct: bool = False) -> Any:
         tracked = torch.is_grad_enabled() and torch._C._any_requires_grad(*flat)
         # Forward-mode tangents must meet the Function, which refuses them, and not be dropped.
         if tracked or forward_ad._current_level >= 0:
-            return node.apply(*flat)
-        return below_autograd(*flat)
+            return node.apply(direct, *flat)
+        return below_autograd(direct, *flat)
 
     def call(*arguments: Sequence[Any]) -> Any:
-        output = op(*[value for argument in arguments for value in argument])
+        flat = [value for argument in arguments for value in argument]
+        direct = not (mutates or torch.compiler.is_compiling()) and _needs_no_dispatch(flat)
+        output = with_autograd(*flat, direct=True) if direct else op(*flat)
         return (
             None if mutates else result(output) if isinstance(output, Tensor) else result(*output)
         )
@@ -143,13 +149,35 @@ def operator(
     return cast(Function, call)
 
 
+def _needs_no_dispatch(flat: Sequence[Any]) -> bool:
+    """Whether the dispatcher would only call us back, which costs more than a small kernel does."""
+    if (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._get_tracing_state()
+        or torch.autograd.profiler._is_profiler_enabled
+    ):
+        return False
+    for value in flat:
+        if type(value) in _NO_TENSORS:
+            continue
+        if type(value) not in (Tensor, torch.nn.Parameter) or value.is_meta or value.is_neg():
+            return False
+    return True
+
+
 def _plain(result: Sequence[Tensor] | None) -> Tensor | tuple[Tensor, ...] | None:
     return None if result is None else result[0] if len(result) == 1 else tuple(result)
 
 
 def _save(ctx: Any, records: Sequence[Any]) -> None:
     flat = [value for record in records for value in record]
-    ctx.places = [place for place, value in enumerate(flat) if isinstance(value, Tensor)]
+    ctx.places = [
+        place
+        for place, value in enumerate(flat)
+        if type(value) not in _NO_TENSORS and isinstance(value, Tensor)
+    ]
     ctx.save_for_backward(*[flat[place] for place in ctx.places])
     for place in ctx.places:
         flat[place] = None

@@ -94,11 +94,11 @@ def locate(
     data tells the two apart.
     """
     if group_name is None:
-        return Shard(0, len(weight), None)
+        return Shard(0, weight.shape[0], None)
     group = dist.distributed_c10d._resolve_process_group(group_name)  # type: ignore[arg-type]
-    places = torch.arange(1, len(targets) + 1, device=targets.device)
+    places = torch.arange(1, targets.shape[0] + 1, device=targets.device)
     mine = torch.zeros(2 + 2 * _FEATURES, dtype=torch.float64, device=targets.device)
-    mine[0], mine[1] = len(weight), (targets % _PRIME * (places % _PRIME) % _PRIME).sum()
+    mine[0], mine[1] = weight.shape[0], (targets % _PRIME * (places % _PRIME) % _PRIME).sum()
     if hidden is not None:
         features = hidden[..., :_FEATURES].flatten(0, -2) if hidden.ndim > 1 else hidden[None, :1]
         terms = torch.where(targets[:, None] != IGNORED, features.roll(shift, 0).double(), 0)

@@ -72,12 +72,12 @@ class Walk:
         if whole.dtype != hidden.dtype or not whole.is_contiguous():
             converted = self.backend.empty_large(whole[:width].shape, hidden)
         split = 0 if cache is None else cache.split
-        for start in (*range(0, split, width), *range(split, len(whole), width)):
-            stop = min(start + width, split if start < split else len(whole))
+        for start in (*range(0, split, width), *range(split, whole.shape[0], width)):
+            stop = min(start + width, split if start < split else whole.shape[0])
             weight = whole[start:stop]
             if converted is not None:
-                self.backend.copy(weight, converted[: len(weight)])
-                weight = converted[: len(weight)]
+                self.backend.copy(weight, converted[: weight.shape[0]])
+                weight = converted[: weight.shape[0]]
             yield Slab(start, weight, None if bias is None else bias[start:stop])
 
     def empty_weight_grad(self) -> Tensor:
@@ -89,7 +89,7 @@ class Walk:
 
     def measure(self, extras: bool, cache: HeadCache | None = None) -> Stats:
         """Forward, which fills `cache` on the way."""
-        moments = algebra.initial(len(self.rows.hidden), self.rows.hidden)
+        moments = algebra.initial(self.rows.hidden.shape[0], self.rows.hidden)
         for slab in self.slabs(cache):
             self.kernels.forward(slab, moments, cache.of(slab) if cache else None, extras)
         return self.finish(moments, extras)
@@ -111,19 +111,21 @@ class Walk:
         """Backward. `cache` may lie in `weight_grad`; for `slots` see `SlabKernels.gradient`."""
         backend, kernels, weight = self.backend, self.kernels, self.head.weight
         rows_sum = (
-            HiddenGradSum(kernels, self.rows.hidden.dtype, len(weight)) if needs.hidden else None
+            HiddenGradSum(kernels, self.rows.hidden.dtype, weight.shape[0])
+            if needs.hidden
+            else None
         )
-        bias_grad = coefficients.new_empty(len(weight)) if needs.bias else None
+        bias_grad = coefficients.new_empty(weight.shape[0]) if needs.bias else None
         staging = None
         if needs.weight and weight_grad is None:
             weight_grad = self.empty_weight_grad()
         if weight_grad is not None and not weight_grad.is_contiguous():
             staging = backend.empty_large(weight[: kernels.width].shape, weight)
         for slab in self.slabs(cache):
-            columns = slice(slab.start, slab.start + len(slab.weight))
+            columns = slice(slab.start, slab.start + slab.weight.shape[0])
             kernels.gradient(slab, coefficients, cache.of(slab) if cache else None, slots)
             if weight_grad is not None:
-                out = weight_grad[columns] if staging is None else staging[: len(slab.weight)]
+                out = weight_grad[columns] if staging is None else staging[: slab.weight.shape[0]]
                 kernels.write_weight_grad(out)
                 if staging is not None:
                     backend.copy(out, weight_grad[columns])
@@ -138,29 +140,32 @@ class HeadCache:
     """An unwritten `Cache` of `count` tokens for the head's first `columns`.
 
     Attributes:
-        split: The columns before it lie in `buffer`, and the others in memory of their own.
+        split: The columns before it lie in `buffer`, of the matmul's type. The rest get their own.
     """
 
     def __init__(self, walk: Walk, columns: int, count: int, buffer: Tensor | None = None) -> None:
         hidden, self._tile, width = walk.rows.hidden, walk.backend.tile, walk.kernels.width
-        stride = count + -count % ALIGNMENT
-        first = hidden.new_empty((0, stride)) if buffer is None else buffer.view(hidden.dtype)
-        if first.shape[1] < count:  # whole slabs, so that forward walks as it would without a cache
-            fitting = first.numel() // stride // width * width
-            first = first.view(-1)[: fitting * stride].view(fitting, stride)
-        self.split = len(first)
-        rest = walk.backend.empty_large(torch.Size((columns - self.split, stride)), hidden)
-        self._values = first[:, :count], rest[:, :count]
+        stride, self.split = count + -count % ALIGNMENT, 0
+        if buffer is not None:
+            if buffer.shape[1] < count:  # whole slabs, so that forward walks as with no cache
+                fitting = buffer.numel() // stride // width * width
+                buffer = buffer.view(-1)[: fitting * stride].view(fitting, stride)
+            self._first, self.split = buffer, buffer.shape[0]
+        if self.split < columns:
+            self._rest = walk.backend.empty_large(
+                torch.Size((columns - self.split, stride)), hidden
+            )
+        self._count = count
         shape = (-(-columns // self._tile), count)
         self._maxima = hidden.new_empty(shape, dtype=accumulator_dtype(hidden.dtype))
 
     def of(self, slab: Slab) -> Cache:
         """The part for a slab, which lies on one side of `split`."""
-        start, stop = slab.start, slab.start + len(slab.weight)
+        start, stop = slab.start, slab.start + slab.weight.shape[0]
         maxima = self._maxima[start // self._tile : -(-stop // self._tile)]
         if start < self.split:
-            return Cache(self._values[0][start:stop], maxima)
-        return Cache(self._values[1][start - self.split : stop - self.split], maxima)
+            return Cache(self._first[start:stop, : self._count], maxima)
+        return Cache(self._rest[start - self.split : stop - self.split, : self._count], maxima)
 
 
 def is_transposed(weight: Tensor) -> bool:

@@ -11,6 +11,7 @@ import fastalign
 from fastalign import LazyLogits
 from fastalign.backends import moments
 from fastalign.integrations.verl import linear_cross_entropy
+from tests.suite.test_shortlist import excess, text_like
 
 VOCAB, WIDTH = 1001, 24
 SIZES = [700, 0, 1, 300]
@@ -83,6 +84,40 @@ def shard_and_group(dtype, frozen, entropy, options):
 )
 def test_uneven_and_empty_shards(ranks, dtype, frozen, entropy, options):
     ranks.run(shard_and_group, dtype, frozen, entropy, options)
+
+
+def shortlists(frozen, one_is_exact):
+    hidden, weight, labels, bias = text_like(vocabulary=VOCAB)
+    if one_is_exact:  # the one-entry shard always keeps its column, and so goes the exact way
+        labels[0] = 700
+    wide = [x.double().requires_grad_() for x in (hidden, weight, bias)]
+    expected = fastalign.token_logprobs(wide[0] @ wide[1].T + wide[2], labels)
+    exact = torch.autograd.grad(expected.sum(), wide)
+
+    leaves = [
+        hidden.requires_grad_(),
+        *(mine(x).requires_grad_(not frozen) for x in (weight, bias)),
+    ]
+    group = {"process_group": dist.group.WORLD}
+    logprobs = fastalign.token_logprobs(LazyLogits(*leaves, grad_noise=0.05, **group), labels)
+    assert torch.equal(logprobs, fastalign.token_logprobs(LazyLogits(*leaves, **group), labels))
+    draws = []
+    for seed in range(60):
+        torch.manual_seed(seed)
+        draws.append(
+            torch.autograd.grad(logprobs.sum(), leaves[: 1 if frozen else 2], retain_graph=True)
+        )
+    for found, wanted in zip(zip(*draws, strict=True), (exact[0], mine(exact[1])), strict=False):
+        found = torch.stack(found).double().flatten(1)
+        if found.shape[1] > WIDTH:
+            assert excess(found, wanted.flatten()) < 3
+    assert fastalign.kept_share() < 0.7 or SIZES[dist.get_rank()] <= 1
+    assert fastalign.kept_share() == 1 or not (one_is_exact and dist.get_rank() == 2)
+
+
+@pytest.mark.parametrize(("frozen", "one_is_exact"), [(False, True), (True, False)])
+def test_each_shard_draws_its_own_shortlist(ranks, frozen, one_is_exact):
+    ranks.run(shortlists, frozen, one_is_exact)
 
 
 def dtensor():

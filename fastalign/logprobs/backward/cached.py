@@ -23,18 +23,18 @@ AUTO_SHARE = 0.25
 def plan_cache(walk: Walk, weight_trains: bool, cache_bytes: int | None) -> tuple[int, int]:
     """How many tokens the cache holds, and how many the head's gradient has room for."""
     weight, hidden = walk.head.weight, walk.rows.hidden
-    row_bytes, token_bytes = weight.shape[1] * weight.itemsize, len(weight) * hidden.itemsize
+    row_bytes, token_bytes = weight.shape[1] * weight.itemsize, weight.shape[0] * hidden.itemsize
     fits = weight_trains and row_bytes % hidden.itemsize == 0 and not is_transposed(weight)
     free = allowed = row_bytes // hidden.itemsize if fits else 0
     if token_bytes == 0:
         return 0, 0
-    if cache_bytes == AUTO and len(hidden) > free:
+    if cache_bytes == AUTO and hidden.shape[0] > free:
         allowed += int(AUTO_SHARE * free_bytes(hidden.device)) // token_bytes
     elif cache_bytes is not None and cache_bytes != AUTO:
         allowed = cache_bytes // token_bytes
     if allowed > free:
         allowed = max(free, allowed - allowed % ALIGNMENT)
-    return min(len(hidden), allowed), free
+    return min(hidden.shape[0], allowed), free
 
 
 class Cached(Backward):
@@ -45,6 +45,7 @@ class Cached(Backward):
         self._buffer: GradientBuffer | None = None
 
     def forward(self, walk: Walk, extras: bool) -> Stats:
+        self._rows = walk.rows.hidden.shape[0]
         while self._count > 0:
             try:
                 return self._fill(walk, extras)
@@ -55,13 +56,18 @@ class Cached(Backward):
         return walk.measure(extras)
 
     def gradients(self, upstream: Upstream) -> Gradients:
-        buffer, self._buffer, slots = self._buffer, None, upstream.slots()
+        buffer, self._buffer = self._buffer, None
         cache, weight_grad = (None, None) if buffer is None else buffer.claim(self)
-        count, cached = upstream.sync((upstream.active & (slots < self._count)).sum())
+        if self._count == self._rows:
+            count = cached = upstream.sync()[0]
+        else:
+            count, cached = upstream.sync((upstream.active & (upstream.slots < self._count)).sum())
         try:
             # The entropy's gradient needs log p itself, which the cache does not hold.
             if cache is not None and cached > 0 and upstream.entropy is None:
-                chosen = slots[upstream.positions[:cached]] if cached < self._count else None
+                chosen = (
+                    upstream.slots[upstream.positions[:cached]] if cached < self._count else None
+                )
                 return upstream.differentiate(cache, chosen, weight_grad)
         except (RuntimeError, MemoryError) as error:
             if not self._gives_way(error):

@@ -56,5 +56,5 @@ class FrozenHead(Backward):
         if upstream.entropy is not None:
             return Recompute().gradients(upstream)
         upstream.sync()
-        rows = self._direction[upstream.slots()[upstream.positions]]
+        rows = self._direction[upstream.slots[upstream.positions]]
         return Gradients(rows.mul_(upstream.logprobs[upstream.positions, None]))

@@ -50,7 +50,7 @@ class GradientBuffer:
                 buffer._tensor = walk.empty_weight_grad() if room else None
             slots = buffer._tensor
             slots = None if slots is None else slots.view(dtype)[:, buffer._used :]
-            cache = buffer._caches[user] = HeadCache(walk, len(weight), count, slots)
+            cache = buffer._caches[user] = HeadCache(walk, weight.shape[0], count, slots)
             buffer._used += count + -count % _VECTOR
             _buffers.update(dict.fromkeys(names, buffer))
         return buffer, cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from abc import ABC, abstractmethod
 
 import torch
@@ -30,13 +31,17 @@ class Upstream:
         self.live = call.targets != IGNORED
         self.active = incoming.is_nonzero() & self.live
 
+    @functools.cached_property
     def slots(self) -> Tensor:
         """Which of forward's rows each live position was."""
         return self.live.cumsum(0) - 1
 
     def sync(self, *counts: Tensor) -> list[int]:
         """Backward's one host sync. Returns the number of active positions, then `counts`, flat."""
-        found: list[int] = torch.cat([x.reshape(-1) for x in (self.active.sum(), *counts)]).tolist()
+        total = self.active.sum(0, keepdim=True)
+        found: list[int] = (
+            torch.cat([total, *map(torch.ravel, counts)]) if counts else total
+        ).tolist()
         self.positions = chosen_first(self.active)[: found[0]]
         return found
 
@@ -46,7 +51,9 @@ class Upstream:
         walk, positions = start_walk(self.call, self.shard, self.positions), self.positions
         stats = Stats(*(result.index_select(-1, positions) for result in self.stats))
         entropy = None if self.entropy is None else self.entropy[positions]
-        return walk, raw_coefficients(walk.rows, stats, self.logprobs[positions], entropy)
+        return walk, raw_coefficients(
+            walk.rows, stats, self.logprobs.index_select(0, positions), entropy
+        )
 
     def differentiate(
         self,

@@ -1,15 +1,10 @@
 """One target for each instruction set that this processor has."""
 
 import functools
-import os
 from unittest import mock
 
 from fastalign.backends import registry
 from tests.targets import Target
-
-
-def with_blas():
-    return mock.patch.dict(os.environ, FASTALIGN_CPU_PRODUCTS="blas")
 
 
 def targets():
@@ -23,4 +18,4 @@ def targets():
             activate=functools.partial(mock.patch.object, backend, "instruction_set", name),
         )
         for name in backend.instruction_sets
-    ] + [Target("cpu-blas", "cpu", activate=with_blas, on_request=True)]
+    ]

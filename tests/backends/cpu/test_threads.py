@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
+from fastalign.backends import cpu_slabs
 from tests.suite.cases import FORMS, assert_matches_float64, build, name_of, peaked
 from tests.targets import Target
 
@@ -93,3 +94,18 @@ def test_after_a_fork_and_a_failed_allocation():
     lines = output.splitlines()
     assert len(lines) == 5
     assert len(set(lines)) == 1
+
+
+@pytest.mark.parametrize("own_cache", [2**18, 2**20, 2**23])
+def test_the_size_of_the_caches_changes_no_bit(set_threads, monkeypatch, own_cache):
+    set_threads(2)
+    case = build(CPU, "head", *peaked((330,), 600, 500), dtype=torch.bfloat16, cache_bytes=130_000)
+    expected = results(case)
+    monkeypatch.setattr(cpu_slabs, "cache_sizes", lambda: (own_cache, 2**25))
+    assert all(map(torch.equal, results(case), expected))
+    assert_matches_float64(case)
+
+
+def test_the_callers_handling_of_subnormals_is_left_alone():
+    results(build(CPU, "head", *peaked()))
+    assert (torch.tensor(1e-40) * 2).item() > 0

@@ -1,0 +1,73 @@
+"""`cache_bytes="auto"`: a share of the free memory, which gives way when it cannot be had."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+import fastalign as fa
+from fastalign.backends.torch import TorchBackend, TorchSlabKernels
+from fastalign.logprobs import free_memory
+from fastalign.logprobs.backward import cached
+from tests.logprobs.test_slabs import rows  # noqa: F401
+from tests.suite.cases import assert_gradients, build, peaked
+from tests.targets import Target
+
+TOKENS, HIDDEN_SIZE, VOCABULARY = 100, 16, 1000
+TOKEN_BYTES = 4 * VOCABULARY
+
+
+def step(monkeypatch, free):
+    monkeypatch.setattr(cached, "free_bytes", lambda _: free)
+    inputs = peaked((TOKENS,), HIDDEN_SIZE, VOCABULARY, live=1)
+    case = build(Target("torch", "torch"), "head", *inputs, cache_bytes="auto")
+    exact = case.exact()
+    assert_gradients(case.gradients(case.logprobs()), exact.gradients(exact.naive().logprobs))
+
+
+@pytest.mark.parametrize(("room", "held"), [(0, 16), (4 * 32, 48), (4 * 40, 48), (10**6, 100)])
+def test_it_adds_a_quarter_of_the_free_memory(rows, monkeypatch, room, held):  # noqa: F811
+    step(monkeypatch, room * TOKEN_BYTES)
+    assert rows["logits"] == 2 * TOKENS - held
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError(), RuntimeError("can't allocate memory")])
+@pytest.mark.parametrize(("limit", "held"), [(64, 50), (20, 16)])
+def test_a_failed_allocation_leaves_a_smaller_cache(rows, monkeypatch, error, limit, held):  # noqa: F811
+    def empty_large(self, shape, like):
+        if shape.numel() > limit * VOCABULARY:
+            raise error
+        return like.new_empty(shape)
+
+    monkeypatch.setattr(TorchBackend, "empty_large", empty_large)
+    step(monkeypatch, 2**40)
+    assert rows["logits"] == 2 * TOKENS - held
+
+
+def test_backward_drops_the_cache_when_its_own_memory_runs_out(monkeypatch):
+    new = TorchSlabKernels.new_hidden_grad
+    calls = iter([mock.Mock(side_effect=MemoryError), new])
+    monkeypatch.setattr(TorchSlabKernels, "new_hidden_grad", lambda self: next(calls)(self))
+    step(monkeypatch, 2**40)
+
+
+def test_other_errors_are_not_swallowed(monkeypatch):
+    monkeypatch.setattr(TorchBackend, "empty_large", mock.Mock(side_effect=RuntimeError("broken")))
+    with pytest.raises(RuntimeError, match="broken"):
+        step(monkeypatch, 2**40)
+    assert TorchBackend.empty_large.call_count == 1
+
+
+def test_free_memory_follows_the_container_and_the_ranks(monkeypatch):
+    files = {"/proc/meminfo": "MemFree: 1 kB\nMemAvailable:   8000 kB"}
+    monkeypatch.setattr(free_memory, "_read", lambda path: files.get(path, ""))
+    cpu = torch.device("cpu")
+    assert free_memory.free_bytes(cpu) == 8_192_000
+    files |= {"/sys/fs/cgroup/memory.max": "5000", "/sys/fs/cgroup/memory.current": "1000"}
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
+    assert free_memory.free_bytes(cpu) == 1000
+
+
+def test_another_word_is_an_error():
+    with pytest.raises(ValueError, match="cache_bytes, if not a number, must be one of 'auto'"):
+        fa.LazyLogits(torch.ones(1, 2), torch.ones(3, 2), cache_bytes="all")

@@ -1,0 +1,98 @@
+"""`grad_noise` through every loss, every layout of the head, and the compiler."""
+
+import math
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import fastalign as fa
+from tests.suite.cases import relative_error
+from tests.suite.test_shortlist import text_like
+
+GAINS, OLD = torch.tensor([1.0, -0.5, 2.0, -1.5]), torch.full((4, 10), -3.0)
+LOSSES = {
+    "sft": fa.sft_loss,
+    "dpo": lambda x, y: fa.dpo_loss(x, y, OLD, use_weighting=True),
+    "kto": lambda x, y: fa.kto_loss(x, y, OLD, GAINS > 0),
+    "cpo": fa.cpo_loss,
+    "simpo": fa.simpo_loss,
+    "orpo": fa.orpo_loss,
+    "grpo": lambda x, y: fa.grpo_loss(fa.token_stats(x, y), y, GAINS, reference=OLD, kl_coef=0.1),
+    "ppo": lambda x, y: fa.ppo_loss(x, y, GAINS, old_logprobs=OLD),
+    "reinforce": lambda x, y: fa.reinforce_loss(x, y, GAINS, shift=True),
+    "is_reshape": lambda x, y: fa.is_reshape_loss(x, y, GAINS, old_logprobs=OLD, level="token"),
+}
+
+
+@pytest.fixture
+def inputs():
+    hidden, weight, labels, bias = text_like()
+    return [x.requires_grad_() for x in (hidden.view(4, 10, -1), weight, bias)], labels.view(4, 10)
+
+
+def assert_noisy_and_near(loss, leaves):
+    """`loss` takes the noise. Its value must not depend on it, and its gradients only a little."""
+    exact, noisy = loss(0.0), loss(0.03)
+    assert torch.equal(exact, noisy)
+    pairs = zip(torch.autograd.grad(noisy, leaves), torch.autograd.grad(exact, leaves), strict=True)
+    for found, expected in pairs:
+        assert 1e-4 < relative_error(found, expected.double()) < 0.1
+    assert 0 < fa.kept_share() < 0.7
+
+
+@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+def test_every_loss(inputs, loss):
+    leaves, labels = inputs
+    assert_noisy_and_near(lambda e: loss(fa.LazyLogits(*leaves, grad_noise=e), labels).loss, leaves)
+
+
+@pytest.mark.parametrize("way", ["transposed", "autocast", "checkpoint", "only_bias", "only_head"])
+def test_other_heads_and_settings(inputs, way):
+    (hidden, weight, bias), labels = inputs
+    if way == "transposed":
+        weight = weight.detach().T.contiguous().T.requires_grad_()
+    hidden.requires_grad_(not way.startswith("only"))
+    weight.requires_grad_(way != "only_bias")
+
+    def loss(noise):
+        with torch.autocast("cpu", enabled=way == "autocast"):
+            return fa.sft_loss(fa.LazyLogits(hidden, weight, bias, grad_noise=noise), labels).loss
+
+    run = (lambda e: checkpoint(loss, e, use_reentrant=False)) if way == "checkpoint" else loss
+    assert_noisy_and_near(run, [x for x in (hidden, weight, bias) if x.requires_grad])
+
+
+def test_compiled_it_is_one_graph_and_the_same_draw(inputs):
+    leaves, labels = inputs
+
+    def score(noise):
+        stats = fa.token_stats(fa.LazyLogits(*leaves, grad_noise=noise), labels)
+        return stats.logprobs, stats.entropy  # the compiler gives the unused one a gradient of 0
+
+    torch.compiler.reset()
+    compiled = torch.compile(score, fullgraph=True, dynamic=True, backend="aot_eager")
+    for step, noise in enumerate([0.03, 0.07]):
+        with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
+            found = torch.autograd.grad(compiled(noise)[0].sum(), leaves)
+        assert fa.kept_share() < 0.7
+        expected = torch.autograd.grad(score(noise)[0].sum(), leaves)
+        torch.testing.assert_close(found, expected, rtol=0, atol=0)
+
+
+def test_an_entropy_bonus_says_that_backward_is_exact(inputs):
+    leaves, labels = inputs
+    with pytest.warns(UserWarning, match="grad_noise has no effect: the entropy has a gradient"):
+        fa.grpo_loss(fa.LazyLogits(*leaves, grad_noise=0.1), labels, GAINS, entropy_coef=0.1)
+    assert fa.kept_share() == 1
+
+
+@pytest.mark.parametrize("noise", [-0.01, 0.26, math.nan, math.inf, "0.01", None, True])
+def test_bad_values(inputs, noise):
+    with pytest.raises((TypeError, ValueError), match="grad_noise must be"):
+        fa.LazyLogits(*inputs[0], grad_noise=noise)
+
+
+def test_a_cache_would_go_unused(inputs):
+    with pytest.warns(UserWarning, match="cache_bytes has no effect"):
+        fa.LazyLogits(*inputs[0], grad_noise=0.01, cache_bytes="auto")

@@ -23,6 +23,7 @@ from fastalign.logprobs import sharding
 from fastalign.logprobs.backward import Backward, Recompute, choose
 from fastalign.logprobs.backward.cached import AUTO
 from fastalign.logprobs.backward.interface import Upstream
+from fastalign.logprobs.backward.shortlist import give_up
 from fastalign.logprobs.head_call import (
     HeadCall,
     check_still_there,
@@ -117,7 +118,9 @@ def _head_forward(call: HeadCall, live: LiveRows, options: _Options) -> _Results
     check_label_range(lowest, highest, shard.vocabulary, from_logits=False)
     if count == 0:
         select(call.backend, call.hidden.device, call.dtype, "head")  # says if it could not run
-        return _Results._make(result.zero_() for result in _empty_results(call))
+        results = _Results._make(result.zero_() for result in _empty_results(call))
+        _pending[results.key.untyped_storage()] = Recompute()
+        return results
     positions, total = live.order[:count], call.targets.shape[0]
     with _no_autocast(call.hidden.device):
         walk = start_walk(call, shard, positions)
@@ -137,8 +140,11 @@ def _head_forward(call: HeadCall, live: LiveRows, options: _Options) -> _Results
 def _head_backward(call: HeadCall, saved: _Results, incoming: Incoming) -> _Gradients:
     shard, hidden = sharding.locate(call.weight, call.targets, call.group), call.hidden
     upstream = Upstream(call, shard, Stats(*saved[:-1]), incoming)
+    way = _pending.get(saved.key.untyped_storage())
+    if way is None and numbers_of(call)[2]:
+        give_up("saved-tensor hooks have dropped what forward noted")
     with _no_autocast(hidden.device):
-        found = _pending.get(saved.key.untyped_storage(), Recompute()).gradients(upstream)
+        found = (way or Recompute()).gradients(upstream)
     hidden_grad = None
     if found.rows is not None and found.rows.shape[0] > 0:
         rows = found.rows if shard.group is None else shard.add_up(found.rows.contiguous())

@@ -87,6 +87,17 @@ def test_an_entropy_bonus_says_that_backward_is_exact(inputs):
     assert fa.kept_share() == 1
 
 
+def test_offloading_says_that_backward_is_exact(inputs):
+    leaves, labels = inputs
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, torch.clone):
+        loss = fa.sft_loss(fa.LazyLogits(*leaves, grad_noise=0.1), labels).loss
+    with pytest.warns(UserWarning, match="grad_noise has no effect: saved-tensor hooks"):
+        found = torch.autograd.grad(loss, leaves)
+    expected = torch.autograd.grad(fa.sft_loss(fa.LazyLogits(*leaves), labels).loss, leaves)
+    torch.testing.assert_close(found, expected)
+    assert fa.kept_share() == 1
+
+
 @pytest.mark.parametrize("noise", [-0.01, 0.26, math.nan, math.inf, "0.01", None, True])
 def test_bad_values(inputs, noise):
     with pytest.raises((TypeError, ValueError), match="grad_noise must be"):

@@ -84,7 +84,8 @@ def main() -> None:
     results = load()
     pyplot.rcParams["font.size"] = 11
     _plot_headline(pyplot, results)
-    _plot_memory(pyplot, results)
+    if any(entry["group"] == "tokens" for entry in results["cases"].values()):
+        _plot_memory(pyplot, results)
     PAGE.write_text(fill(PAGE.read_text(), results))
 
 

@@ -1,0 +1,303 @@
+"""Does `grad_noise` change what a model learns? Trains a whole one with it and without.
+
+python -m benchmarks.noise_training --data FOLDER --output FILE
+python -m benchmarks.noise_training --publish
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import json
+import random
+import re
+import time
+from pathlib import Path
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+import fastalign
+from benchmarks import real_model, texts
+from benchmarks.publish import DOCS, FOLDER
+
+NOISES, SEEDS = (0.0, 0.01, 0.05), (0, 1)
+STEPS, WARMUP, EVALUATE_EVERY = 60, 5, 20
+RATES = {"dpo": 2e-5, "sft": 5e-5}
+HELD_OUT = {"dpo": 30, "sft": 24}
+MATHS_TOKENS, CHAT_PROMPT_TOKENS, CHAT_REPLY_TOKENS = 144, 64, 32
+
+PAGE, RESULTS = DOCS / "grad-noise-training.md", FOLDER / "noise_training.json"
+COLUMNS = {
+    "loss": ("Held-out loss", ".4f"),
+    "accuracy": ("Accuracy", ".1%"),
+    "rare_nll": ("Rare NLL", ".4f"),
+    "other_nll": ("Other NLL", ".4f"),
+    "once_moved": ("Once rows moved", ".2f"),
+    "absent_moved": ("Absent rows moved", ".2f"),
+}
+
+Record = dict[str, Any]
+
+
+class Example(NamedTuple):
+    """One step's batch: a prompt, its distinct replies, and DPO's pairs as indices into those."""
+
+    prompt: list[int]
+    replies: list[list[int]]
+    chosen: list[int]
+    rejected: list[int]
+
+    def labels(self) -> Tensor:
+        return pad_sequence([torch.tensor(reply) for reply in self.replies], True, -100)
+
+
+def read_examples(folder: Path, task: str, tokenizer: Any) -> list[Example]:
+    """One for each prompt that is short enough, so any split of them is a split by prompt."""
+    found: dict[str, Example] = {}
+    for text, replies in texts.read(folder, "maths" if task == "sft" else "chat"):
+        prompts, ids = zip(*(texts.encode(tokenizer, text, r) for r in replies), strict=True)
+        # The template's system turn would be a sixth of the work.
+        prompt = prompts[0][prompts[0].index(tokenizer.bos_token_id, 1) :]
+        if task == "sft":
+            if len(prompt) + len(ids[0]) <= MATHS_TOKENS:
+                found[text] = Example(prompt, [ids[0]], [0], [])
+            continue
+        pair = [reply[:CHAT_REPLY_TOKENS] for reply in ids]
+        if len(prompt) <= CHAT_PROMPT_TOKENS and pair[0] != pair[1]:
+            example = found.setdefault(text, Example(prompt, [], [], []))
+            example.replies.extend(reply for reply in pair if reply not in example.replies)
+            example.chosen.append(example.replies.index(pair[0]))
+            example.rejected.append(example.replies.index(pair[1]))
+    examples = list(found.values())
+    random.Random(0).shuffle(examples)  # or the prompts with the most pairs would come first
+    return examples
+
+
+def logprobs(model: Any, example: Example, noise: float = 0.0) -> Tensor:
+    """`[replies, T]`, from one row without padding in which each reply sees the prompt alone."""
+    start, lengths = len(example.prompt), [len(reply) for reply in example.replies]
+    ids = torch.tensor([[*example.prompt, *itertools.chain(*example.replies)]])
+    owner = torch.repeat_interleave(torch.tensor([start, *lengths]))
+    sees = ((owner == 0) | (owner == owner[:, None])).tril()
+    hidden = model.model(
+        ids, attention_mask=sees[None, None], position_ids=sees.sum(1)[None] - 1, use_cache=False
+    ).last_hidden_state[0]
+    before = pad_sequence(list(torch.arange(start - 1, len(owner) - 1).split(lengths)), True)
+    before[:, 0] = start - 1
+    logits = fastalign.LazyLogits(hidden[before], model.lm_head.weight, grad_noise=noise)
+    return fastalign.token_logprobs(logits, example.labels())
+
+
+def loss_of(example: Example, policy: Tensor, reference: Tensor | None) -> fastalign.LossOutput:
+    if reference is None:
+        return fastalign.sft_loss(policy, example.labels())
+    rows = example.chosen + example.rejected
+    return fastalign.dpo_loss(policy[rows], example.labels()[rows], reference[rows], beta=0.1)
+
+
+class Study:
+    """One task's data, and what its runs share: the first weights and their log-probs."""
+
+    def __init__(self, model: Any, examples: list[Example], task: str) -> None:
+        self.model, self.task = model, task
+        self.weights = {name: value.clone() for name, value in model.state_dict().items()}
+        self.examples = examples[: HELD_OUT[task] + STEPS]
+        if len(self.examples) < HELD_OUT[task] + STEPS:
+            raise ValueError(f"{task} has only {len(examples)} prompts that are short enough")
+        self.held_out, train = self.examples[STEPS:], self.examples[:STEPS]
+        vocabulary = len(model.lm_head.weight)
+        targets = torch.tensor([token for e in train for reply in e.replies for token in reply])
+        self.counts = targets.bincount(minlength=vocabulary)
+        self.absent = self.counts == 0
+        self.absent[[token for e in train for token in e.prompt]] = False
+        with torch.no_grad():
+            first = [
+                logprobs(model, e) for e in (self.examples if task == "dpo" else self.held_out)
+            ]
+        self.references = first if task == "dpo" else [None] * len(self.examples)
+        self.summary = {
+            "learning_rate": RATES[task],
+            "train_targets": len(targets),
+            "train_pairs": sum(len(e.rejected) for e in train),
+            "held_out_prompts": len(self.held_out),
+            "held_out_pairs": sum(len(e.rejected) for e in self.held_out),
+            "held_out_targets": len(self.preferred([e.labels() for e in self.held_out])),
+            "rare_targets": int(self.is_rare().sum()),
+            "absent_rows": int(self.absent.sum()),
+            "once_rows": int((self.counts == 1).sum()),
+            "start": self.evaluate(first[-len(self.held_out) :]),
+        }
+
+    def preferred(self, values: list[Tensor]) -> Tensor:
+        """The values at the tokens of each held-out reply that wins a pair, or has no rival."""
+        return torch.cat(
+            [
+                value[row, : len(example.replies[row])]
+                for example, value in zip(self.held_out, values, strict=True)
+                for row in sorted(set(example.chosen))
+            ]
+        )
+
+    def is_rare(self) -> Tensor:
+        return self.counts[self.preferred([e.labels() for e in self.held_out])] <= 1
+
+    def evaluate(self, policy: list[Tensor]) -> Record:
+        nll, rare = -self.preferred(policy), self.is_rare()
+        found = {"loss": nll.mean(), "rare_nll": nll[rare].mean(), "other_nll": nll[~rare].mean()}
+        if self.task == "dpo":
+            outputs = list(map(loss_of, self.held_out, policy, self.references[STEPS:]))
+            pairs = torch.tensor([len(e.chosen) for e in self.held_out])
+            rows = torch.tensor([(o.loss, o.metrics["rewards/accuracies"]) for o in outputs])
+            found["loss"], found["accuracy"] = (pairs / pairs.sum()) @ rows
+        return {name: float(value) for name, value in found.items()}
+
+    def run(self, noise: float, seed: int) -> Record:
+        model, curve, shares = self.model, [], []
+        model.load_state_dict(self.weights)
+        torch.manual_seed(seed)  # the shortlist's draw
+        optimizer = torch.optim.AdamW(model.parameters(), RATES[self.task], fused=True)
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda done: min((done + 1) / WARMUP, (STEPS - done) / (STEPS - WARMUP))
+        )
+        for step, index in enumerate(random.Random(seed).sample(range(STEPS), STEPS), 1):
+            example = self.examples[index]
+            loss_of(
+                example, logprobs(model, example, noise), self.references[index]
+            ).loss.backward()
+            shares.append((fastalign.kept_share() or 0.0) if noise else 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            schedule.step()
+            if step % EVALUATE_EVERY == 0:
+                with torch.no_grad():
+                    policy = [logprobs(model, e) for e in self.held_out]
+                curve.append({"step": step, **self.evaluate(policy)})
+                print(time.strftime("%X"), self.task, noise, seed, curve[-1], flush=True)
+        moved = (model.lm_head.weight.detach() - self.weights["lm_head.weight"]).norm(dim=1)
+        return {
+            "noise": noise,
+            "seed": seed,
+            "curve": curve,
+            "kept_share": fmean(shares),
+            "exact_steps": shares.count(1.0),
+            "absent_moved": float(moved[self.absent].mean()),
+            "once_moved": float(moved[self.counts == 1].mean()),
+        }
+
+
+def measure(folder: Path, output: Path) -> None:
+    torch.set_flush_denormal(True)
+    model, tokenizer = real_model.load(torch.float32)
+    examples = {task: read_examples(folder, task, tokenizer) for task in RATES}
+    studies = {task: Study(model, examples[task], task) for task in RATES}
+    results: Record = {task: {**study.summary, "runs": []} for task, study in studies.items()}
+    print(results, flush=True)
+    for seed, noise, task in itertools.product(SEEDS, NOISES, RATES):
+        results[task]["runs"].append(studies[task].run(noise, seed))
+        output.write_text(json.dumps(results, indent=1) + "\n")
+
+
+def _figures(run: Record) -> Record:
+    """A run's last evaluation, with its rows' movement in thousandths."""
+    moved = {name: 1000 * run[name] for name in ("absent_moved", "once_moved")}
+    return {**run["curve"][-1], **moved}
+
+
+def _table(rows: list[list[str]]) -> str:
+    rows = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def runs_table(study: Record) -> str:
+    names = [name for name in COLUMNS if name in _figures(study["runs"][0])]
+
+    def cells(figures: Record) -> list[str]:
+        return [format(figures[n], COLUMNS[n][1]) if n in figures else "" for n in names]
+
+    # An untrained policy ties on every pair, so it has no accuracy.
+    start = {name: value for name, value in study["start"].items() if name != "accuracy"}
+    rows = [["ε", "Seed", "Share kept", *(COLUMNS[name][0] for name in names)]]
+    rows.append(["before training", "", "", *cells(start)])
+    for run in sorted(study["runs"], key=lambda run: (run["noise"], run["seed"])):
+        setting = [str(run["noise"] or "exact"), str(run["seed"]), f"{run['kept_share']:.1%}"]
+        rows.append(setting + cells(_figures(run)))
+    return _table(rows)
+
+
+def differences_table(results: Record) -> str:
+    """Each run less the exact run of its seed, beside the gap between the two exact runs."""
+    rows = [["", "Between exact seeds", *(f"{noise} − exact" for noise in NOISES[1:])]]
+    for task in ("sft", "dpo"):
+        runs = {(run["noise"], run["seed"]): _figures(run) for run in results[task]["runs"]}
+        for name, (label, style) in COLUMNS.items():
+            if name in runs[0, 0]:
+                spread = format(abs(runs[0, 0][name] - runs[0, 1][name]), style)
+                paired = [
+                    ", ".join(f"{runs[noise, s][name] - runs[0, s][name]:+{style}}" for s in SEEDS)
+                    for noise in NOISES[1:]
+                ]
+                rows.append([f"{task.upper()}: {label}", spread, *paired])
+    return _table(rows)
+
+
+def fill(page: str, results: Record) -> str:
+    """Replaces what stands between `<!-- name -->` and `<!-- end -->` with that table."""
+    tables = {task: runs_table(study) for task, study in results.items()}
+    tables["differences"] = differences_table(results)
+    return re.sub(
+        r"(<!-- (\w+) -->\n).*?<!-- end -->",
+        lambda found: f"{found[1]}{tables[found[2]]}\n<!-- end -->",
+        page,
+        flags=re.DOTALL,
+    )
+
+
+def plot(results: Record) -> None:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 5.4), layout="constrained")
+    looks = zip(("#9aa3ad", "#0b6bcb", "#c2410c"), (4.5, 2, 1), strict=True)
+    look = {noise: {"color": c, "lw": w} for noise, (c, w) in zip(NOISES, looks, strict=True)}
+    panels = itertools.product(("loss", "rare_nll"), ("sft", "dpo"))
+    for axis, (name, task) in zip(figure.subplots(2, 2, sharex=True).flat, panels, strict=True):
+        for run in sorted(results[task]["runs"], key=lambda run: (run["noise"], run["seed"])):
+            curve = [{"step": 0, **results[task]["start"]}, *run["curve"]]
+            steps, values = [p["step"] for p in curve], [p[name] for p in curve]
+            label = f"{run['noise'] or 'exact'}, seed {run['seed']}"
+            axis.plot(steps, values, ("-", "--")[run["seed"]], label=label, **look[run["noise"]])
+        axis.set(title=f"{task.upper()}: {COLUMNS[name][0]}", xticks=steps)
+        axis.spines[["top", "right"]].set_visible(False)
+    figure.supxlabel("Step", fontsize="medium")
+    figure.legend(
+        handles=list(axis.lines), loc="outside right center", frameon=False, handlelength=4
+    )
+    figure.savefig(RESULTS.with_suffix(".png"), dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, help="the folder that benchmarks/texts.py reads")
+    parser.add_argument("--output", type=Path, help="a new JSON file, written after each run")
+    parser.add_argument("--publish", action="store_true", help="redo the manual's tables and plot")
+    arguments = parser.parse_args()
+    if arguments.publish:
+        if arguments.data or arguments.output:
+            parser.error(f"--publish reads {RESULTS}, and takes no other option")
+        results = json.loads(RESULTS.read_text())
+        PAGE.write_text(fill(PAGE.read_text(), results))
+        plot(results)
+    elif arguments.data is None or arguments.output is None:
+        parser.error("give --data and --output, or --publish")
+    elif arguments.output.exists():
+        parser.error(f"{arguments.output} exists: move it, or name another file")
+    else:
+        arguments.output.parent.mkdir(parents=True, exist_ok=True)
+        measure(arguments.data, arguments.output)
+
+
+if __name__ == "__main__":
+    main()

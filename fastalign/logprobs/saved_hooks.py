@@ -23,4 +23,5 @@ def hold_as_result(tensor: Tensor) -> bool:
     """Whether the operation that made `tensor` may have saved it through hooks."""
     node = (tensor if tensor._base is None else tensor._base).grad_fn
     saved = [getattr(node, "_raw_saved_result", None), *getattr(node, "_raw_saved_tensors", ())]
-    return any(x is not None and x.unpack_hook is not None for x in saved)
+    # torch 2.8 does not say, so there any saved result counts.
+    return any(x is not None and getattr(x, "unpack_hook", True) is not None for x in saved)

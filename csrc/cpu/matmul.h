@@ -135,9 +135,13 @@ void multiply_tile(const Strip& a, const float* b, int64_t depth, const Output& 
     cells += step_bytes;
   };
   constexpr int kLineCells = kCacheLine / 4;
+  const Region &strip = ahead.strip, &results = ahead.results;
+  // A short sum ends before these rows could arrive, so it fetches those of a later strip.
+  for (int64_t r = depth / kLineCells; r < kRows; ++r) {
+    prefetch_range(results.address + (r + 2 * kStrip) * results.row_bytes, kPanel * results.size);
+  }
   int64_t k = 0;
   for (; k + kLineCells <= depth; k += kLineCells) {
-    const Region &strip = ahead.strip, &results = ahead.results;
 #pragma GCC unroll 8
     for (int r = 0; r < kRows; ++r) prefetch(strip.address + r * strip.row_bytes + k * strip.size);
     prefetch_range(ahead.panel + k * kPanelAhead, kLineCells * kPanelAhead);

@@ -116,15 +116,16 @@ class Slabs final : public SlabKernels {
     return {gradient_rows_.data(), dtype, columns_, tokens_, gradient_stride_};
   }
 
-  // The blocks of kGroup hidden units by kGroup tokens are split equally among the threads. Each
-  // packs its own part of the head, which stays in its core's cache while it loops over the tokens.
+  // Threads take runs of the blocks of kGroup hidden units by kGroup tokens. A run packs its own
+  // part of the head, which stays in the core's cache while it loops over the tokens. So that
+  // little is packed twice, runs are made of a dozen large pieces for each thread.
   void add_hidden_grad(const Slab& slab, float* out) override {
-    const int64_t all = blocks(hidden_, kGroup) * groups_;
-    const int64_t runs = smaller(all, threads(slab)), run_cells = together_ * kDepth * kGroup;
-    float* packed = weight_panels_.reserve(runs * run_cells);
-    parallel_for(runs, threads(slab), [&](int64_t run) {
-      [[maybe_unused]] const FlushSubnormals flush;
-      const int64_t begin = all * run / runs, end = all * (run + 1) / runs;
+    const int64_t all = blocks(hidden_, kGroup) * groups_, most = blocks(together_, 2);
+    const int threads = this->threads(slab);
+    const int64_t piece = larger(1, all / (12 * threads)), run_cells = most * kDepth * kGroup;
+    float* packed = weight_panels_.reserve(threads * run_cells);
+    parallel_runs(blocks(all, piece), threads, [&](int64_t thread, int64_t from, int64_t to) {
+      const int64_t begin = from * piece, end = smaller(to * piece, all);
       const int64_t step =
           blocks(cells(columns_), blocks(cells(columns_), kDepth)) * Cells::kElements;
       const Matrix& weight = slab.weight;
@@ -133,14 +134,14 @@ class Slabs final : public SlabKernels {
           const int64_t unit = block / groups_ * kGroup, first = block % groups_;
           const int64_t last = smaller(groups_, first + end - block);
           const int64_t whole = first == 0 ? (end - block) / groups_ : 0;
-          const int64_t taken = whole > 0 ? blocks(whole, blocks(whole, together_)) : 1;
+          const int64_t taken = whole > 0 ? blocks(whole, blocks(whole, most)) : 1;
           block += taken * (last - first);
           const int64_t next = block < end
                                    ? column * weight.stride + unit + taken * kGroup
                                    : (column + step) * weight.stride + begin / groups_ * kGroup;
           add_block(weight, {column, smaller(column + step, columns_)},
                     {unit, smaller(unit + taken * kGroup, hidden_)}, {first, last}, next,
-                    packed + run * run_cells, out);
+                    packed + thread * run_cells, out);
         }
       }
     });

@@ -8,28 +8,26 @@ import torch
 import fastalign as fa
 from fastalign.backends import moments, registry
 from fastalign.backends.interface import Rows, Slab
-from fastalign.backends.preference_epilogue import PreferenceEpilogue
 from tests.suite.cases import OUTPUTS, assert_gradients, assert_values, build, with_logits
 
 VOCABULARY, TOKENS = 1_000_000, 2**17
 FEW_ULP = 4 * 2**-23
 
 
-def skip_if_simulated(target):
-    if target.backend in ("cuda", "triton") and target.device == "cpu":
-        pytest.skip("too slow without a card; test_small_parts_add_up covers the same sums")
+def affordable(target, size):
+    """A simulated GPU takes a shorter head; `test_small_parts_add_up` covers its long sums."""
+    return size // 256 if target.backend in ("cuda", "triton") and target.device == "cpu" else size
 
 
 @pytest.mark.parametrize("form", ["logits", "head", "frozen"])
 @pytest.mark.parametrize("shape", ["peak", "ramp"])
 def test_a_million_columns(target, form, shape):
-    if form != "logits":
-        skip_if_simulated(target)
-    weight = torch.full((VOCABULARY, 2), 7.3)
+    vocabulary = VOCABULARY if form == "logits" else affordable(target, VOCABULARY)
+    weight = torch.full((vocabulary, 2), 7.3)
     if shape == "peak":
         weight[0, 0] += 21
     else:  # every tile raises the maximum
-        weight[:, 0] = torch.arange(VOCABULARY) * 2**-20
+        weight[:, 0] = torch.arange(vocabulary) * 2**-20
     weight[5, 1] = 0
     case = build(target, form, [[1.0, 0.0]], weight, [5])
     exact_case = case.exact()
@@ -59,16 +57,14 @@ def test_an_infinite_sum_stays_infinite(target, form):
 
 
 def test_the_head_gradient_of_many_equal_tokens(target):
-    skip_if_simulated(target)
-    tensors = torch.full((TOKENS, 16), 0.7), torch.randn(32, 16) / 4
-    case = build(target, "head", *tensors, torch.zeros(TOKENS).long(), torch.randn(32))
+    tokens = affordable(target, TOKENS)
+    tensors = torch.full((tokens, 16), 0.7), torch.randn(32, 16) / 4
+    case = build(target, "head", *tensors, torch.zeros(tokens).long(), torch.randn(32))
     exact = case.exact()
     assert_gradients(case.gradients(case.logprobs()), exact.gradients(exact.naive().logprobs))
 
 
 def constant_logprobs(target):
-    if not isinstance(registry.load(target.backend), PreferenceEpilogue):
-        pytest.skip("no fused epilogue")
     logprobs = torch.tensor([[-0.7], [-2.3]], device=target.device).repeat(1, TOKENS)
     return logprobs, torch.zeros_like(logprobs, dtype=torch.int64)
 

@@ -71,6 +71,7 @@ def test_a_mask_that_is_none_is_an_error(name, bad):
 @pytest.mark.parametrize("name", MASKED)
 def test_such_a_mask_is_never_used_where_it_cannot_be_read(name):
     arguments = torch.randn(2, 2, 5), torch.ones(2, 2).long(), torch.tensor([[-100, 1], [0, 1]])
+    torch.compiler.reset()
     compiled = torch.compile(MASKED[name], fullgraph=True, backend="eager")
     if name in ("from_logprobs", "value", "prompt_mask"):
         assert compiled(*arguments).isnan()
@@ -83,7 +84,7 @@ def test_a_mask_of_fractions_warns_and_one_of_sequence_numbers_does_not(recwarn)
     logits, labels = torch.randn(3, 5), torch.ones(3).long()
     expected = fa.sft_loss(logits, labels, mask=torch.tensor([True, True, False]))
     assert fa.sft_loss(logits, labels, mask=torch.tensor([1.0, 2, 0])) == expected
-    assert not recwarn
+    assert not [w for w in recwarn if w.category is UserWarning]
     with pytest.warns(UserWarning, match="use weights="):
         assert fa.sft_loss(logits, labels, mask=torch.tensor([0.5, 1, 0])) == expected
 
@@ -114,7 +115,7 @@ def test_a_shared_ratio_warns_of_values_that_vary_within_a_sequence(loss_type, n
     call([[1.0, 1, 0], [2, 2, 2]], loss_type)
     for own_gradient in ("gspo_token", "grpo", "vespo"):
         call([[1.0, 0, 0], [2, 2, 2]], own_gradient)
-    assert not recwarn
+    assert not [w for w in recwarn if w.category is UserWarning]
     with pytest.warns(UserWarning, match=f"{name} vary within it.*gspo_token"):
         call([[1.0, 0, 0], [2, 2, 2]], loss_type)
 

@@ -72,6 +72,7 @@ def test_a_reference_must_cover_the_live_tokens(logits, way):
         fa.dpo_loss(logits, LABELS, reference)
     with pytest.raises(ValueError, match="old_logprobs holds no log-prob for some tokens"):
         fa.grpo_loss(logits, LABELS, torch.ones(2), old_logprobs=reference)
+    torch.compiler.reset()  # other tests may have used up this function's compiles
     compiled = torch.compile(fa.dpo_loss, fullgraph=True, backend="eager")
     assert compiled(logits, LABELS, reference).loss.isnan()
 

@@ -9,12 +9,12 @@ from typing import Any
 
 from benchmarks import tables
 from benchmarks.cases import Case
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS, is_peer
 from benchmarks.tables import Results
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 PAGE, FOLDER = DOCS / "benchmarks.md", DOCS / "benchmarks"
-HEADLINE = "dpo-chat"
+HEADLINE, SWEPT = "real-dpo-chat", "dpo-chat"
 
 _OURS, _PEER = "#0b6bcb", "#9aa3ad"
 _LINES = {"naive": "#c2410c", "liger": "#7e22ce", "trl": "#15803d", "compiled": "#525252"}
@@ -39,8 +39,8 @@ def _plot_headline(pyplot: Any, results: Results) -> None:
     entry = results["cases"][HEADLINE]
     ranked = sorted(tables.timed(entry).items(), key=lambda item: -item[1]["seconds"])
     labels = [CONTENDERS[name].label for name, _ in ranked]
-    colours = [_OURS if name == "fastalign" else _PEER for name, _ in ranked]
-    figure, axes = pyplot.subplots(1, 2, figsize=(9, 3.4), sharey=True, layout="constrained")
+    colours = [_PEER if is_peer(name) else _OURS for name, _ in ranked]
+    figure, axes = pyplot.subplots(1, 2, figsize=(9, 2.6), sharey=True, layout="constrained")
     panels = (("seconds", "Seconds", "{:.2f}"), ("extra_mib", "Extra memory, MiB", "{:,.0f}"))
     for axis, (key, title, style) in zip(axes, panels, strict=True):
         bars = axis.barh(labels, [result[key] for _, result in ranked], color=colours)
@@ -52,14 +52,12 @@ def _plot_headline(pyplot: Any, results: Results) -> None:
     machine = results["hardware"]
     if any(result["widened"] for _, result in ranked):
         machine += "; the peers run in float32, which is faster there"
-    figure.suptitle(f"DPO forward + backward: {shape}\n{machine}", fontsize=11)
+    figure.suptitle(f"DPO on real chat, forward + backward: {shape}\n{machine}", fontsize=10)
     figure.savefig(FOLDER / "time.png", dpi=110)
 
 
 def _plot_memory(pyplot: Any, results: Results) -> None:
-    entries = [
-        e for name, e in results["cases"].items() if e["group"] == "tokens" or name == HEADLINE
-    ]
+    entries = [e for name, e in results["cases"].items() if e["group"] == "tokens" or name == SWEPT]
     entries.sort(key=lambda entry: entry["case"]["length"])
     tokens = [entry["case"]["batch"] * entry["case"]["length"] for entry in entries]
     figure, axis = pyplot.subplots(figsize=(9, 3.8), layout="constrained")

@@ -13,7 +13,9 @@ Results = dict[str, Any]
 
 
 def _table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    return markdown_table([header, *rows])
+    """Without the columns for which nothing was measured."""
+    columns = [column for column in zip(header, *rows, strict=True) if any(column[1:])]
+    return markdown_table(list(zip(*columns, strict=True)) or [header])
 
 
 def duration(seconds: float) -> str:
@@ -32,6 +34,8 @@ def timed(entry: Results) -> dict[str, Results]:
 def _speed_up(entry: Results, *, huge_pages: bool, ours: str = "fastalign") -> str:
     """Over the fastest peer, with or without the one that needs an environment variable."""
     results = timed(entry)
+    if huge_pages and not any(CONTENDERS[name].environment for name in results):
+        return ""
     times = [
         result["seconds"]
         for name, result in results.items()

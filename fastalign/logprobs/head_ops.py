@@ -177,6 +177,7 @@ def _differentiate(call: HeadCall, saved: _Results, grads: _Results) -> dict[str
 live_rows = operator(
     _live_rows,
     fake=lambda x: (x.targets.new_empty(x.targets.shape), x.targets.new_empty(3, device="cpu")),
+    syncs=True,
 )
 head_forward = operator(
     _head_forward,
@@ -186,5 +187,6 @@ head_forward = operator(
         keep=lambda call, live, options, results: (call, results),
         backward=_differentiate,
     ),
+    syncs=True,
 )
-head_backward = operator(_head_backward, fake=_complete)
+head_backward = operator(_head_backward, fake=_complete, syncs=True)

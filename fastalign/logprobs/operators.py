@@ -65,11 +65,13 @@ def operator(
     fake: Callable[..., Any],
     derivative: Derivative | None = None,
     mutates: tuple[str, ...] = (),
+    syncs: bool = False,
 ) -> Function:
     """Defines `fastalign::<name of function>` for every device, and returns a call to it.
 
     Each argument of `function` and `fake` is a named tuple. So is the result, unless it `mutates`
-    the fields of those names and returns None.
+    the fields of those names and returns None. One that `syncs` waits for the device, so the
+    compiler must leave it out of its CUDA graphs.
     """
     name, kinds = function.__name__.lstrip("_"), get_type_hints(function)
     result = kinds.pop("return")
@@ -103,7 +105,8 @@ def operator(
         else None,
     )
     schema = torch.library.infer_schema(run, mutates_args=mutates)
-    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag,))
+    unsafe = [torch.Tag.cudagraph_unsafe] if syncs else []
+    _LIBRARY.define(name + schema, tags=(torch.Tag.pt2_compliant_tag, *unsafe))
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
     op = getattr(torch.ops.fastalign, name).default
     torch.library.register_fake(op, lambda *flat: _plain(fake(*unflatten(flat))), lib=_LIBRARY)

@@ -6,6 +6,7 @@
 #include "common/policy_from_python.h"
 #include "instruction_sets.h"
 #include "memory.h"
+#include "per_token.h"
 
 namespace fastalign::cpu {
 
@@ -18,9 +19,9 @@ using python::pointer;
 
 // The arguments are evaluated first, while the GIL is still held.
 template <class Function, class... Arguments>
-void run(Function function, Arguments... arguments) {
+auto run(Function function, Arguments... arguments) {
   const py::gil_scoped_release release;
-  std::invoke(function, arguments...);
+  return std::invoke(function, arguments...);
 }
 
 void finish_all(const float* moments, int64_t vocabulary, bool extras, const Stats& out) {
@@ -111,11 +112,47 @@ void bind_kernels(py::module_& module) {
            });
 }
 
+void bind_per_token(py::module_& module) {
+  module.def("label_range", [](py::handle targets) {
+    const LabelSummary found =
+        run(summarize_labels, pointer<int64_t>(targets), python::numel(targets));
+    return py::make_tuple(found.lowest, found.highest);
+  });
+  module.def("live_rows", [](py::handle targets, py::handle order, py::handle summary) {
+    run(live_rows, pointer<int64_t>(targets), python::numel(targets), pointer<int64_t>(order),
+        pointer<int64_t>(summary));
+  });
+  module.def("initial_moments", [](py::handle moments, int64_t count) {
+    if (python::numel(moments) != kRunningRows * count) {
+      throw std::invalid_argument(
+          "the extension was built with other moments; reinstall fastalign");
+    }
+    run(initial_moments, pointer<float>(moments), count);
+  });
+  module.def("active", [](py::handle targets, py::handle grad_logprobs, py::handle grad_entropy,
+                          py::handle active, py::handle count) {
+    run(find_active, pointer<int64_t>(targets), pointer<float>(grad_logprobs),
+        pointer<float>(grad_entropy), python::numel(active), pointer<bool>(active),
+        pointer<int64_t>(count));
+  });
+  module.def("coefficients", [](py::handle rows, py::handle stats, py::handle grad_logprobs,
+                                py::handle grad_entropy, py::handle positions, py::handle out) {
+    run(row_coefficients, python::rows(rows), python::stats(stats), pointer<float>(grad_logprobs),
+        pointer<float>(grad_entropy), pointer<int64_t>(positions), pointer<float>(out));
+  });
+  module.def("average_pairs",
+             [](py::handle terms, py::handle derivative, py::handle means, py::handle loss) {
+               run(average_pairs, python::matrix(terms), pointer<float>(derivative),
+                   python::numel(derivative), pointer<float>(means), pointer<float>(loss));
+             });
+}
+
 }  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
   bind_slab_kernels(module);
   bind_kernels(module);
+  bind_per_token(module);
   module.attr("TILE") = kTile;
   module.def("instruction_sets", [] {
     py::dict found;
@@ -128,7 +165,7 @@ PYBIND11_MODULE(_cpu, module) {
     run(finish_all, pointer<float>(moments), vocabulary, extras, python::stats(out));
   });
   module.def("advise_huge_pages", [](py::handle tensor) {
-    advise_huge_pages(pointer<void>(tensor), tensor.attr("nbytes").cast<int64_t>());
+    advise_huge_pages(pointer<void>(tensor), FASTALIGN_GET(tensor, nbytes).cast<int64_t>());
   });
 }
 

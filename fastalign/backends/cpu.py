@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import importlib
 import os
 from typing import Any
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 from fastalign.backends import IMPORTING_PROCESS, cpu_slabs
+from fastalign.backends.cpu_per_token import CpuPerToken
 from fastalign.backends.interface import Backend, Incoming, Logits, Rows, SlabKernels, Stats
 from fastalign.backends.policy_epilogue import (
     PolicyEpilogue,
@@ -25,7 +27,12 @@ from fastalign.backends.preference_epilogue import (
 )
 
 
-class CpuBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
+@functools.cache
+def _refusal(device: torch.device) -> str | None:
+    return None if device.type == "cpu" else f"the tensors are on {device}, not on the CPU"
+
+
+class CpuBackend(Backend, PreferenceEpilogue, PolicyEpilogue, CpuPerToken):
     """Runs the best build of the kernels that the processor has, on torch's threads.
 
     Attributes:
@@ -51,7 +58,7 @@ class CpuBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
         return torch.get_num_threads() if os.getpid() == IMPORTING_PROCESS else 1
 
     def refusal(self, device: torch.device) -> str | None:
-        return None if device.type == "cpu" else f"the tensors are on {device}, not on the CPU"
+        return _refusal(device)
 
     def logits_forward(self, logits: Logits, extras: bool) -> Stats:
         stats = Stats.empty(logits.targets.shape[0], logits.values)

@@ -42,11 +42,14 @@ REDUCTIONS = (
 #: The first row of the residuals, and so the number of rows that a single tile has.
 RESIDUAL = Moment.SUM + len(REDUCTIONS)
 
+#: The rows of a token's running moments, residuals included.
+ROWS = RESIDUAL + len(REDUCTIONS)
+
 
 def initial(count: int, like: Tensor) -> Tensor:
     """The moments of no columns at all."""
     dtype = accumulator_dtype(like.dtype)
-    moments = like.new_zeros((RESIDUAL + len(REDUCTIONS), count), dtype=dtype)
+    moments = like.new_zeros((ROWS, count), dtype=dtype)
     moments[Moment.MAX].fill_(torch.finfo(dtype).min)
     return moments
 

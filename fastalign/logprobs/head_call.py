@@ -9,10 +9,14 @@ from torch import Tensor
 
 from fastalign.arguments import check_allocated
 from fastalign.backends.interface import Rows, accumulator_dtype
+from fastalign.backends.per_token import chosen_first as chosen_first
 from fastalign.backends.registry import select
 from fastalign.logprobs.lazy import check_head
 from fastalign.logprobs.sharding import Shard
 from fastalign.logprobs.slabs import Head, Walk
+
+# Kernels count on rows that are aligned as a new tensor is, to at least this many bytes.
+_ALIGNMENT = 64
 
 
 class HeadCall(NamedTuple):
@@ -43,23 +47,27 @@ def numbers_of(call: HeadCall) -> list[float]:
     return call.numbers if call.traced_numbers is None else call.traced_numbers.tolist()
 
 
-def start_walk(call: HeadCall, shard: Shard, positions: Tensor) -> Walk:
-    """Gathers the rows that score `positions`."""
+def start_walk(call: HeadCall, shard: Shard, positions: Tensor | None) -> Walk:
+    """Gathers the rows that score `positions`. None stands for all, read where they lie."""
     states = call.hidden.reshape(-1, call.hidden.shape[-1])
+    hidden = _take(states, None if positions is None else minus(positions, call.shift))
+    targets = minus(_take(call.targets, positions), shard.start)
     if call.inverse_temperature is None:
-        inverse_temperature = torch.ones_like(positions, dtype=accumulator_dtype(call.dtype))
+        inverse_temperature = torch.ones_like(targets, dtype=accumulator_dtype(call.dtype))
     else:
-        inverse_temperature = call.inverse_temperature.index_select(0, positions)
+        inverse_temperature = _take(call.inverse_temperature, positions)
     scale, softcap, _ = numbers_of(call)
-    rows = Rows(
-        hidden=states.index_select(0, minus(positions, call.shift)).to(call.dtype).contiguous(),
-        targets=minus(call.targets.index_select(0, positions), shard.start),
-        inverse_temperature=inverse_temperature,
-        scale=scale,
-        softcap=softcap,
-    )
+    rows = Rows(cast_to(hidden, call.dtype), targets, inverse_temperature, scale, softcap)
     backend = select(call.backend, states.device, call.dtype, "head")
     return Walk(backend, Head(call.weight, call.bias, shard), rows)
+
+
+def _take(values: Tensor, positions: Tensor | None) -> Tensor:
+    if positions is not None:
+        return values.index_select(0, positions).contiguous()
+    if values.is_contiguous() and values.data_ptr() % _ALIGNMENT == 0:
+        return values
+    return values.clone(memory_format=torch.contiguous_format)
 
 
 def check_still_there(call: HeadCall) -> None:
@@ -70,9 +78,9 @@ def check_still_there(call: HeadCall) -> None:
             check_allocated(name, tensor)
 
 
-def chosen_first(chosen: Tensor) -> Tensor:
-    """The positions where `chosen` holds, in order, then the rest. `nonzero` would sync."""
-    return chosen.view(torch.uint8).argsort(descending=True, stable=True)
+def cast_to(values: Tensor, dtype: torch.dtype) -> Tensor:
+    """`values.to(dtype)`, which is slow to find that it has nothing to do."""
+    return values if values.dtype == dtype else values.to(dtype)
 
 
 def minus(values: Tensor, offset: int) -> Tensor:

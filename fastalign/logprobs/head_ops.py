@@ -9,15 +9,15 @@ recomputes.
 
 from __future__ import annotations
 
-import contextlib
 import weakref
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastalign.arguments import check_label_range, scalar
-from fastalign.backends.interface import IGNORED, Incoming, Stats, accumulator_dtype
+from fastalign.backends.interface import Incoming, Stats, accumulator_dtype
+from fastalign.backends.per_token import per_token
 from fastalign.backends.registry import select
 from fastalign.logprobs import sharding
 from fastalign.logprobs.backward import Backward, Recompute, choose
@@ -26,8 +26,8 @@ from fastalign.logprobs.backward.interface import Upstream
 from fastalign.logprobs.backward.shortlist import give_up
 from fastalign.logprobs.head_call import (
     HeadCall,
+    cast_to,
     check_still_there,
-    chosen_first,
     minus,
     numbers_of,
     start_walk,
@@ -42,6 +42,7 @@ _pending: weakref.WeakKeyDictionary[torch.UntypedStorage, Backward] = weakref.We
 
 class _Labels(NamedTuple):
     targets: Tensor
+    backend: str
 
 
 class _Options(NamedTuple):
@@ -68,7 +69,7 @@ def from_hidden(
 ) -> Stats:
     """Flat results for `logits`. For `entropy_grad` see `backward.choose`."""
     if targets.live_rows is None:
-        targets.live_rows = live_rows(_Labels(targets.ids))
+        targets.live_rows = live_rows(_Labels(targets.ids, targets.backend))
     inputs = (logits._hidden, logits._weight, logits._bias)
     traced = torch.compiler.is_compiling() and logits._numbers != [1, 0, 0]
     call = HeadCall(
@@ -92,23 +93,22 @@ def from_hidden(
 
 
 def _live_rows(labels: _Labels) -> LiveRows:
-    live = labels.targets != IGNORED
-    if live.shape[0] == 0:
-        return LiveRows(chosen_first(live), torch.zeros(3, dtype=torch.int64, device="cpu"))
-    summary = torch.stack([live.sum(), *torch.where(live, labels.targets, 0).aminmax()])
-    return LiveRows(chosen_first(live), summary.cpu())  # forward's one sync
+    targets = labels.targets.contiguous()
+    if targets.shape[0] == 0:
+        return LiveRows(targets.new_empty(0), targets.new_zeros(3, device="cpu"))
+    return LiveRows(*per_token(labels.backend, targets).live_rows(targets))  # forward's one sync
 
 
-def _no_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    kind = device.type
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
-        return torch.autocast(kind, enabled=False)
-    return contextlib.nullcontext()
+def _new_key(call: HeadCall) -> Tensor:
+    """Without a backward nothing is kept, and nothing need be written."""
+    if any(call.needs):
+        return call.hidden.new_zeros(1, dtype=torch.uint8)
+    return call.hidden.new_empty(0, dtype=torch.uint8)
 
 
 def _empty_results(call: HeadCall, *_: object) -> _Results:
     stats = Stats.empty(call.targets.shape[0], call.hidden.new_empty(0, dtype=call.dtype))
-    return _Results(*stats, key=call.hidden.new_zeros(1, dtype=torch.uint8))
+    return _Results(*stats, key=_new_key(call))
 
 
 def _head_forward(call: HeadCall, live: LiveRows, options: _Options) -> _Results:
@@ -121,36 +121,52 @@ def _head_forward(call: HeadCall, live: LiveRows, options: _Options) -> _Results
         results = _Results._make(result.zero_() for result in _empty_results(call))
         _pending[results.key.untyped_storage()] = Recompute()
         return results
-    positions, total = live.order[:count], call.targets.shape[0]
-    with _no_autocast(call.hidden.device):
+    total, noise = call.targets.shape[0], numbers_of(call)[2]
+    # A shortlist keeps its rows, and by backward the compiler may have reused an argument's memory.
+    positions = live.order[:count] if count < total or noise else None
+    with torch._C._DisableAutocast():
         walk = start_walk(call, shard, positions)
-        way = choose(
-            walk, Needs(*call.needs), options.cache_bytes, numbers_of(call)[2], options.entropy_grad
-        )
+        way = choose(walk, Needs(*call.needs), options.cache_bytes, noise, options.entropy_grad)
         stats = way.forward(walk, options.extras)
-    if count < total:
-        stats = Stats._make(
-            x.new_zeros(*x.shape[:-1], total).index_copy_(-1, positions, x) for x in stats
-        )
-    key = call.hidden.new_zeros(1, dtype=torch.uint8)
-    _pending[key.untyped_storage()] = way
+    if positions is not None and count < total:
+        stats = _scatter(stats, positions, total, options.extras, any(call.needs))
+    key = _new_key(call)
+    if any(call.needs):
+        _pending[key.untyped_storage()] = way
     return _Results(*stats, key)
 
 
-def _head_backward(call: HeadCall, saved: _Results, incoming: Incoming) -> _Gradients:
+def _scatter(stats: Stats, positions: Tensor, total: int, extras: bool, trains: bool) -> Stats:
+    """The results by position. Those that nothing will read stay 0."""
+    out = Stats._make(x.new_zeros((*x.shape[:-1], total)) for x in stats)
+    out.logprobs.index_copy_(0, positions, stats.logprobs)
+    if extras or trains:
+        out.details.index_copy_(1, positions, stats.details)
+    if extras:
+        out.entropy.index_copy_(0, positions, stats.entropy)
+    return out
+
+
+def _head_backward(
+    call: HeadCall, live: LiveRows, saved: _Results, incoming: Incoming
+) -> _Gradients:
     shard, hidden = sharding.locate(call.weight, call.targets, call.group), call.hidden
-    upstream = Upstream(call, shard, Stats(*saved[:-1]), incoming)
+    upstream = Upstream(call, live, shard, Stats(*saved[:-1]), incoming)
     way = _pending.get(saved.key.untyped_storage())
     if way is None and numbers_of(call)[2]:
         give_up("saved-tensor hooks have dropped what forward noted")
-    with _no_autocast(hidden.device):
+    with torch._C._DisableAutocast():
         found = (way or Recompute()).gradients(upstream)
     hidden_grad = None
     if found.rows is not None and found.rows.shape[0] > 0:
         rows = found.rows if shard.group is None else shard.add_up(found.rows.contiguous())
-        hidden_grad = hidden.new_zeros(hidden.shape)
-        flat = hidden_grad.view(-1, hidden.shape[-1])
-        flat.index_copy_(0, minus(upstream.positions, call.shift), rows.to(hidden.dtype))
+        if upstream.subset is None:
+            hidden_grad = hidden.new_empty(hidden.shape)
+            hidden_grad.view(rows.shape).copy_(rows)
+        else:
+            hidden_grad = hidden.new_zeros(hidden.shape)
+            flat = hidden_grad.view(-1, hidden.shape[-1])
+            flat.index_copy_(0, minus(upstream.subset, call.shift), cast_to(rows, hidden.dtype))
     return _complete(call, hidden=hidden_grad, weight=found.weight, bias=found.bias)
 
 
@@ -162,15 +178,17 @@ def _complete(call: HeadCall, *_: object, **gradients: Tensor | None) -> _Gradie
         if not needed:
             return call.hidden.new_empty(0)
         if gradient is not None:
-            return gradient.to(of.dtype)
+            return cast_to(gradient, of.dtype)
         keeps_layout = name == "weight" and is_transposed(of)
         return torch.zeros_like(of) if keeps_layout else of.new_zeros(of.shape)
 
     return _Gradients(*map(complete, _Gradients._fields, call.needs))
 
 
-def _differentiate(call: HeadCall, saved: _Results, grads: _Results) -> dict[str, Tensor | None]:
-    found = head_backward(call, saved, Incoming.of(saved, grads))._asdict()
+def _differentiate(
+    call: HeadCall, live: LiveRows, saved: _Results, grads: _Results
+) -> dict[str, Tensor | None]:
+    found = head_backward(call, live, saved, Incoming.of(saved, grads))._asdict()
     return {name: found[name] for name, needed in zip(found, call.needs, strict=True) if needed}
 
 
@@ -184,7 +202,7 @@ head_forward = operator(
     fake=_empty_results,
     derivative=Derivative(
         of=("logprobs", "entropy"),
-        keep=lambda call, live, options, results: (call, results),
+        keep=lambda call, live, options, results: (call, live, results),
         backward=_differentiate,
     ),
     syncs=True,

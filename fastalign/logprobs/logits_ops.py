@@ -9,16 +9,17 @@ from torch import Tensor
 
 from fastalign.arguments import check_allocated, check_label_range
 from fastalign.backends.interface import (
-    IGNORED,
     Backend,
     Incoming,
     Logits,
     Stats,
     accumulator_dtype,
 )
+from fastalign.backends.per_token import per_token
 from fastalign.backends.registry import select
 from fastalign.logprobs import saved_hooks
-from fastalign.logprobs.operators import Derivative, dense, operator
+from fastalign.logprobs.operators import Derivative, operator
+from fastalign.logprobs.records import dense
 from fastalign.logprobs.targets import Targets
 
 
@@ -68,14 +69,15 @@ def _backend(logits: Logits, options: _Options) -> Backend:
 
 
 def _logits_forward(logits: Logits, options: _Options) -> Stats:
-    backend, targets = _backend(logits, options), logits.targets
+    backend, logits = _backend(logits, options), dense(logits, but="values")
+    values, targets = logits.values, logits.targets
     if targets.numel() == 0:
-        return Stats.empty(0, logits.values)
-    check_allocated("logits", logits.values)
+        return Stats.empty(0, values)
+    check_allocated("logits", values)
     if targets.is_cpu:
-        lowest, highest = targets.masked_fill(targets == IGNORED, 0).aminmax()
-        check_label_range(int(lowest), int(highest), logits.values.shape[-1], True)
-    return backend.logits_forward(dense(logits, but="values"), options.extras)
+        lowest, highest = per_token(backend.name, targets).label_range(targets)
+        check_label_range(lowest, highest, values.shape[-1], True)
+    return backend.logits_forward(logits, options.extras)
 
 
 def _write_gradient(

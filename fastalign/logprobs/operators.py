@@ -9,7 +9,6 @@ list arguments costs more than a small batch's kernels do.
 from __future__ import annotations
 
 import inspect
-import itertools
 from collections.abc import Callable, Sequence
 from types import GenericAlias
 from typing import Any, NamedTuple, NoReturn, TypeVar, cast, get_type_hints
@@ -18,11 +17,12 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
+from fastalign.logprobs.records import Flat, Layout
+
 Function = TypeVar("Function", bound=Callable[..., Any])
-Record = TypeVar("Record", bound=NamedTuple)
 
 _BY_POSITION = inspect.Parameter.POSITIONAL_OR_KEYWORD
-_NO_TENSORS = frozenset((type(None), bool, int, float, str, list, torch.dtype))
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 _LIBRARY = torch.library.Library("fastalign", "DEF")
 
 
@@ -33,7 +33,7 @@ class Derivative(NamedTuple):
         of: The fields of its result that have a gradient.
         keep: From the arguments and the result to the named tuples that backward needs.
         backward: From those and the result's gradients (None where unused) to the gradients of
-            the arguments' fields, by name.
+            the arguments' fields, by name. Its annotations say which named tuples those are.
     """
 
     of: tuple[str, ...]
@@ -47,16 +47,6 @@ def refuse_second_derivative(*_: Any) -> NoReturn:
         "fastalign has no second derivative: a gradient that was taken with create_graph=True "
         "cannot be differentiated again. Use a plain PyTorch loss for that term."
     )
-
-
-def dense(record: Record, but: str = "") -> Record:
-    """The named tuple with its tensors contiguous, as kernels read them, `but` for one field."""
-    strided = {
-        name: value.contiguous()
-        for name, value in zip(record._fields, record, strict=True)
-        if isinstance(value, Tensor) and not value.is_contiguous() and name != but
-    }
-    return record._replace(**strided) if strided else record
 
 
 def operator(
@@ -75,23 +65,9 @@ def operator(
     """
     name, kinds = function.__name__.lstrip("_"), get_type_hints(function)
     result = kinds.pop("return")
-    fields = {
-        field: hint for kind in kinds.values() for field, hint in get_type_hints(kind).items()
-    }
-    assert len(fields) == sum(len(kind._fields) for kind in kinds.values()), (
-        "a field is named twice"
-    )
+    layout = Layout(kinds.values())
+    fields, unflatten, tensors_of = layout.fields, layout.unflatten, layout.tensors
     outputs = () if mutates else (Tensor,) * len(result._fields)
-
-    ends = list(itertools.accumulate(len(kind._fields) for kind in kinds.values()))
-    parts = list(zip(kinds.values(), map(slice, [0, *ends], ends), strict=True))
-
-    constant = (
-        [i for i, x in enumerate(result._fields) if x not in derivative.of] if derivative else []
-    )
-
-    def unflatten(flat: Sequence[Any]) -> list[Any]:
-        return [tuple.__new__(kind, flat[part]) for kind, part in parts]
 
     def run(*flat: Any) -> Any:
         return _plain(function(*unflatten(flat)))
@@ -111,48 +87,75 @@ def operator(
     op = getattr(torch.ops.fastalign, name).default
     torch.library.register_fake(op, lambda *flat: _plain(fake(*unflatten(flat))), lib=_LIBRARY)
 
-    def below_autograd(direct: bool, *flat: Any) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
-            return run(*flat) if direct else op(*flat)
-
-    def forward(ctx: Any, direct: bool, *flat: Any) -> Any:
-        output = below_autograd(direct, *flat)
-        if derivative is not None:
-            named = result(*output)
-            _save(ctx, derivative.keep(*unflatten(flat), named))
-            ctx.mark_non_differentiable(*[output[place] for place in constant])
-            ctx.set_materialize_grads(False)
-        return output
-
-    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
-        if derivative is None:
-            refuse_second_derivative()
-        return None, *map(derivative.backward(*_load(ctx), result(*gradients)).get, fields)
-
-    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-    node: Any = type(f"fastalign_{name}_", (torch.autograd.Function,), methods)
-
-    def with_autograd(*flat: Any, direct: bool = False) -> Any:
-        tracked = torch.is_grad_enabled() and torch._C._any_requires_grad(*flat)
-        # Forward-mode tangents must meet the Function, which refuses them, and not be dropped.
-        if tracked or forward_ad._current_level >= 0:
-            return node.apply(direct, *flat)
-        return below_autograd(direct, *flat)
-
-    def call(*arguments: Sequence[Any]) -> Any:
-        flat = [value for argument in arguments for value in argument]
-        direct = not (mutates or torch.compiler.is_compiling()) and _needs_no_dispatch(flat)
-        output = with_autograd(*flat, direct=True) if direct else op(*flat)
+    def dispatched(*records: Any) -> Any:
+        output = op(*[value for record in records for value in record])
         return (
             None if mutates else result(output) if isinstance(output, Tensor) else result(*output)
         )
 
-    if not mutates:
-        _LIBRARY.impl(name, with_autograd, "Autograd")
+    if mutates:
+        return cast(Function, dispatched)
+    node = _autograd_node(name, layout, result, derivative)
+
+    def with_autograd(compute: Callable[..., Any], records: Sequence[Any], tensors: Flat) -> Any:
+        tracked = torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
+        # Forward-mode tangents must meet the Function, which refuses them, and not be dropped.
+        if tracked or forward_ad._current_level >= 0:
+            return tuple.__new__(result, node.apply(compute, records, *tensors))
+        return compute(records)
+
+    def below_autograd(records: Sequence[Any]) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return dispatched(*records)
+
+    def directly(records: Sequence[Any]) -> Any:
+        # `function` changes no argument and returns no view of one, so nothing need track its views.
+        with torch._C._AutoDispatchBelowADInplaceOrView():
+            return function(*records)
+
+    def call(*records: Any) -> Any:
+        if not torch.compiler.is_compiling():
+            tensors = tensors_of(sum(records, ()))
+            if _needs_no_dispatch(tensors):
+                return with_autograd(directly, records, tensors)
+        return dispatched(*records)
+
+    _LIBRARY.impl(
+        name,
+        lambda *flat: _plain(with_autograd(below_autograd, unflatten(flat), tensors_of(flat))),
+        "Autograd",
+    )
     return cast(Function, call)
 
 
-def _needs_no_dispatch(flat: Sequence[Any]) -> bool:
+def _autograd_node(name: str, layout: Layout, result: Any, derivative: Derivative | None) -> Any:
+    """An `autograd.Function` of what to compute, its named tuples, and the tensors in them."""
+    if derivative is not None:
+        kept = Layout(list(get_type_hints(derivative.backward).values())[:-2])
+        constant = [i for i, field in enumerate(result._fields) if field not in derivative.of]
+
+    def forward(ctx: Any, compute: Any, records: Sequence[Any], *_: Tensor | None) -> Flat:
+        output = compute(records)
+        if derivative is not None:
+            flat: Flat = sum(derivative.keep(*records, output), ())
+            ctx.save_for_backward(*kept.tensors(flat))
+            ctx.others = kept.others(flat)
+            ctx.mark_non_differentiable(*map(output.__getitem__, constant))
+            ctx.set_materialize_grads(False)
+        return tuple(output)
+
+    def backward(ctx: Any, *gradients: Tensor | None) -> tuple[Tensor | None, ...]:
+        if derivative is None:
+            refuse_second_derivative()
+        records = kept.join(ctx.saved_tensors, ctx.others)
+        found = derivative.backward(*records, tuple.__new__(result, gradients))
+        return None, None, *map(found.get, layout.tensor_fields)
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    return type(f"fastalign_{name}_", (torch.autograd.Function,), methods)
+
+
+def _needs_no_dispatch(tensors: Flat) -> bool:
     """Whether the dispatcher would only call us back, which costs more than a small kernel does."""
     if (
         torch._C._len_torch_dispatch_stack()
@@ -162,34 +165,11 @@ def _needs_no_dispatch(flat: Sequence[Any]) -> bool:
         or torch.autograd.profiler._is_profiler_enabled
     ):
         return False
-    for value in flat:
-        if type(value) in _NO_TENSORS:
-            continue
-        if type(value) not in (Tensor, torch.nn.Parameter) or value.is_meta or value.is_neg():
+    for x in tensors:
+        if x is not None and (type(x) not in _PLAIN_TENSORS or x.is_meta or x.is_neg()):
             return False
     return True
 
 
 def _plain(result: Sequence[Tensor] | None) -> Tensor | tuple[Tensor, ...] | None:
     return None if result is None else result[0] if len(result) == 1 else tuple(result)
-
-
-def _save(ctx: Any, records: Sequence[Any]) -> None:
-    flat = [value for record in records for value in record]
-    ctx.places = [
-        place
-        for place, value in enumerate(flat)
-        if type(value) not in _NO_TENSORS and isinstance(value, Tensor)
-    ]
-    ctx.save_for_backward(*[flat[place] for place in ctx.places])
-    for place in ctx.places:
-        flat[place] = None
-    ctx.flat, ctx.kinds = flat, [type(record) for record in records]
-
-
-def _load(ctx: Any) -> list[Any]:
-    flat = ctx.flat.copy()
-    for place, tensor in zip(ctx.places, ctx.saved_tensors, strict=True):
-        flat[place] = tensor
-    values = iter(flat)
-    return [kind._make(itertools.islice(values, len(kind._fields))) for kind in ctx.kinds]

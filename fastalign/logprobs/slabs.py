@@ -6,7 +6,6 @@ again, and `logprobs.backward` holds the ways to get it.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -24,6 +23,7 @@ from fastalign.backends.interface import (
     Stats,
     accumulator_dtype,
 )
+from fastalign.backends.per_token import per_token
 from fastalign.logprobs.sharding import Shard
 
 #: Each column's part of a cache starts at a multiple of this, so that kernels can use wide stores.
@@ -59,10 +59,14 @@ class Walk:
 
     def __init__(self, backend: Backend, head: Head, rows: Rows) -> None:
         self.backend, self.head, self.rows = backend, head, rows
+        self._kernels: SlabKernels | None = None
 
-    @functools.cached_property
+    @property
     def kernels(self) -> SlabKernels:
-        return self.backend.slab_kernels(self.rows)
+        """Made when first wanted, since they own a slab of scratch memory."""
+        if self._kernels is None:
+            self._kernels = self.backend.slab_kernels(self.rows)
+        return self._kernels
 
     def slabs(self, cache: HeadCache | None = None) -> Iterator[Slab]:
         """A head of another type or layout is converted a slab at a time, never as a whole."""
@@ -89,7 +93,8 @@ class Walk:
 
     def measure(self, extras: bool, cache: HeadCache | None = None) -> Stats:
         """Forward, which fills `cache` on the way."""
-        moments = algebra.initial(self.rows.hidden.shape[0], self.rows.hidden)
+        hidden = self.rows.hidden
+        moments = per_token(self.backend.name, hidden).initial_moments(hidden)
         for slab in self.slabs(cache):
             self.kernels.forward(slab, moments, cache.of(slab) if cache else None, extras)
         return self.finish(moments, extras)

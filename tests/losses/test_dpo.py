@@ -40,9 +40,9 @@ def test_metrics():
     ],
 )
 def test_which_variants_take_the_fused_epilogue(monkeypatch, options, fused):
-    marker = torch.tensor(-21.0)
+    marker = torch.tensor(-7.0)
     monkeypatch.setattr(dpo, "can_fuse", lambda *_: True)
-    monkeypatch.setattr(dpo, "run_fused", lambda *_: (marker, torch.zeros(9, 3)))
+    monkeypatch.setattr(dpo, "run_fused", lambda *_: (marker, torch.zeros(9, 3), torch.zeros(9)))
     assert (fa.dpo_loss(*logprobs(), **options).loss == -7) == fused
 
 

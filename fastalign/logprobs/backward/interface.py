@@ -8,11 +8,14 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
-from fastalign.backends import moments as algebra
-from fastalign.backends.interface import IGNORED, Coefficient, Detail, Incoming, Rows, Stats
-from fastalign.logprobs.head_call import HeadCall, check_still_there, chosen_first, start_walk
+from fastalign.backends.interface import IGNORED, Incoming, Stats
+from fastalign.backends.per_token import chosen_first, per_token
+from fastalign.backends.per_token import raw_coefficients as raw_coefficients
+from fastalign.logprobs.head_call import HeadCall, check_still_there, start_walk
+from fastalign.logprobs.records import dense
 from fastalign.logprobs.sharding import Shard
 from fastalign.logprobs.slabs import Gradients, HeadCache, Needs, Walk
+from fastalign.logprobs.targets import LiveRows
 
 
 class Upstream:
@@ -21,39 +24,51 @@ class Upstream:
     Attributes:
         active: Bool: live, and with a gradient that is not exactly 0. Only these are multiplied.
         positions: The active ones, after `sync`.
+        subset: The same, or None if every position is active.
     """
 
     positions: Tensor
+    subset: Tensor | None
 
-    def __init__(self, call: HeadCall, shard: Shard, stats: Stats, incoming: Incoming) -> None:
-        self.call, self.shard, self.stats, self.needs = call, shard, stats, Needs(*call.needs)
-        self.logprobs, self.entropy = incoming
-        self.live = call.targets != IGNORED
-        self.active = incoming.is_nonzero() & self.live
+    def __init__(
+        self, call: HeadCall, live: LiveRows, shard: Shard, stats: Stats, incoming: Incoming
+    ) -> None:
+        # Saved-tensor hooks may give any tensor back with other strides.
+        self.call, self.shard, self.stats, self.needs = call, shard, dense(stats), Needs(*call.needs)
+        self.logprobs, self.entropy = self._incoming = dense(incoming)
+        self._order, self._live_count = live.order.contiguous(), live.size()
+        self._steps = per_token(call.backend, stats.logprobs)
+        self._all_live = self._live_count == call.targets.shape[0]
+        self.active, self._active_count = self._steps.active(
+            None if self._all_live else call.targets.contiguous(), self._incoming
+        )
+
+    @functools.cached_property
+    def live(self) -> Tensor:
+        """Bool: the positions that forward scored."""
+        return self.call.targets != IGNORED
 
     @functools.cached_property
     def slots(self) -> Tensor:
         """Which of forward's rows each live position was."""
-        return self.live.cumsum(0) - 1
+        return self._order if self._all_live else self.live.cumsum(0) - 1
 
     def sync(self, *counts: Tensor) -> list[int]:
         """Backward's one host sync. Returns the number of active positions, then `counts`, flat."""
-        total = self.active.sum(0, keepdim=True)
+        total = self._active_count
         found: list[int] = (
             torch.cat([total, *map(torch.ravel, counts)]) if counts else total
         ).tolist()
-        self.positions = chosen_first(self.active)[: found[0]]
+        order = self._order if found[0] == self._live_count else chosen_first(self.active)
+        self.subset = None if found[0] == order.shape[0] else order[: found[0]]
+        self.positions = order if self.subset is None else self.subset
         return found
 
     def walk(self) -> tuple[Walk, Tensor]:
         """The walk over `positions`, of which there must be some, and their `Coefficient` rows."""
         check_still_there(self.call)
-        walk, positions = start_walk(self.call, self.shard, self.positions), self.positions
-        stats = Stats(*(result.index_select(-1, positions) for result in self.stats))
-        entropy = None if self.entropy is None else self.entropy[positions]
-        return walk, raw_coefficients(
-            walk.rows, stats, self.logprobs.index_select(0, positions), entropy
-        )
+        walk = start_walk(self.call, self.shard, self.subset)
+        return walk, self._steps.coefficients(walk.rows, self.stats, self._incoming, self.subset)
 
     def differentiate(
         self,
@@ -71,21 +86,11 @@ class Backward(ABC):
 
     @abstractmethod
     def forward(self, walk: Walk, extras: bool) -> Stats:
-        """The results of the walk's rows: the same bits in every way."""
+        """The results of the walk's rows: the same bits in every way.
+
+        Without `grad_noise` the rows may be the caller's own memory, and must not be kept.
+        """
 
     @abstractmethod
     def gradients(self, upstream: Upstream) -> Gradients:
         """Calls `upstream.sync` once. It may be called again, and must then be just as right."""
-
-
-def raw_coefficients(
-    rows: Rows, stats: Stats, grad_logprobs: Tensor, grad_entropy: Tensor | None
-) -> Tensor:
-    """The `Coefficient` rows of the gradient by `hidden · w + bias`."""
-    coefficients = algebra.coefficients(stats, grad_logprobs, grad_entropy)
-    coefficients[Coefficient.BASE :] *= rows.inverse_temperature * rows.scale
-    if rows.softcap:
-        target = (stats.logprobs + stats.details[Detail.LOG_SUM]) + stats.details[Detail.MAX]
-        tanh = target / (rows.inverse_temperature * rows.softcap)
-        coefficients[Coefficient.TARGET] *= (1 - tanh.square()).clamp(min=0)
-    return coefficients

@@ -20,7 +20,7 @@ class Chosen(NamedTuple):
 
 
 class Fused(NamedTuple):
-    """An epilogue's summed loss, and the fields of `PolicyResults`. One that it lacks is empty."""
+    """The policy epilogue's summed loss, and the fields of `PolicyResults`. One that it lacks is empty."""
 
     total: Tensor
     terms: Tensor
@@ -56,13 +56,20 @@ def _keep(inputs: Any, options: object, chosen: Chosen, results: Fused) -> list[
 
 
 def _scale(kept: _Kept, grads: Fused) -> dict[str, Tensor | None]:
-    gradients: dict[str, Tensor | None] = {}
-    for name, derivative in (("policy", kept.by_policy), ("entropy", kept.by_entropy)):
-        if grads.total is not None and derivative.numel() > 0:
-            if torch.is_grad_enabled():  # create_graph=True
-                derivative = _Final.apply(derivative, kept.policy)
-            gradients[name] = derivative * grads.total
-    return gradients
+    return {
+        name: scaled(derivative, kept.policy, grads.total)
+        for name, derivative in (("policy", kept.by_policy), ("entropy", kept.by_entropy))
+        if derivative.numel() > 0
+    }
+
+
+def scaled(derivative: Tensor, logprobs: Tensor, upstream: Tensor | None) -> Tensor | None:
+    """An epilogue's backward: the derivative that its kernel found, times the loss's gradient."""
+    if upstream is None:
+        return None
+    if torch.is_grad_enabled():  # create_graph=True
+        derivative = _Final.apply(derivative, logprobs)
+    return derivative * upstream
 
 
 #: The kernel has found the derivatives already, so backward only scales them.

@@ -19,7 +19,8 @@ from fastalign.backends.policy_epilogue import (
     PolicyTerm,
     Rollouts,
 )
-from fastalign.logprobs.operators import dense, operator
+from fastalign.logprobs.operators import operator
+from fastalign.logprobs.records import dense
 from fastalign.losses.common.batch import Batch
 from fastalign.losses.common.fused import SCALED, Chosen, Fused, epilogue_backend
 from fastalign.losses.policy.rollouts import Objective

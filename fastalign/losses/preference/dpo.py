@@ -107,14 +107,15 @@ def dpo_loss(
         and can_fuse(batch, stats.logprobs, PreferenceEpilogue)
         and not learns_beta
     ):
-        total, terms, *_ = run_fused(batch, stats.logprobs, frozen, beta, per_pair, variant)
-    else:
-        betas = beta_values(beta, per_pair, stats.logprobs.new_empty(pairs))
-        inputs = _pair_inputs(batch.sequences, stats.logprobs, frozen, betas, variant, normalizer)
-        losses = _mixed_losses(batch.sequences, stats, inputs, variant)
-        total = losses.sum()
-        terms = pair_terms(losses, inputs.ratios, inputs.logprobs, betas, per_pair)
-    return LossOutput(divide(total, pairs, normalizer), pair_metrics(terms, beta))
+        loss, terms, means = run_fused(
+            batch, stats.logprobs, frozen, beta, per_pair, variant, normalizer
+        )
+        return LossOutput(loss, pair_metrics(terms, beta, means))
+    betas = beta_values(beta, per_pair, stats.logprobs.new_empty(pairs))
+    inputs = _pair_inputs(batch.sequences, stats.logprobs, frozen, betas, variant, normalizer)
+    losses = _mixed_losses(batch.sequences, stats, inputs, variant)
+    terms = pair_terms(losses, inputs.ratios, inputs.logprobs, betas, per_pair)
+    return LossOutput(divide(losses.sum(), pairs, normalizer), pair_metrics(terms, beta))
 
 
 def _pair_inputs(

@@ -72,11 +72,12 @@ def pair_terms(
     return torch.stack([row.detach().to(margins.dtype) for row in rows])
 
 
-def pair_metrics(terms: Tensor, beta: Beta) -> dict[str, Tensor]:
-    """The metrics of the `PreferenceTerm` rows. With no pairs they are 0."""
+def pair_metrics(terms: Tensor, beta: Beta, means: Tensor | None = None) -> dict[str, Tensor]:
+    """The metrics of the `PreferenceTerm` rows, whose `means` may be known. With no pairs they are 0."""
     if terms.shape[1] == 0:
         terms = terms.new_zeros((terms.shape[0], 1))
-    _, chosen, rejected, margin, accuracy, *logps, mean_beta, negative = terms.mean(1).unbind()
+    means = terms.mean(1) if means is None else means
+    _, chosen, rejected, margin, accuracy, *logps, mean_beta, negative = means.unbind()
     metrics = {
         "rewards/chosen": chosen,
         "rewards/rejected": rejected,

@@ -1,0 +1,93 @@
+"""The small steps around the kernels, on arrays with an entry for each token or pair.
+
+In PyTorch each takes a few operations, and a small batch spends most of its time starting those.
+A backend may inherit `PerToken` and do any of the steps in one call.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from fastalign.backends import moments as algebra
+from fastalign.backends.interface import IGNORED, Coefficient, Detail, Incoming, Rows, Stats
+from fastalign.backends.preference_epilogue import PreferenceTerm
+from fastalign.backends.registry import load
+
+
+class PerToken:
+    """The steps in plain PyTorch. Every tensor that they are given is contiguous."""
+
+    def label_range(self, targets: Tensor) -> tuple[int, int]:
+        """The lowest and the highest of some targets on the host. An ignored one counts as 0."""
+        lowest, highest = targets.masked_fill(targets == IGNORED, 0).aminmax()
+        return int(lowest), int(highest)
+
+    def live_rows(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """The live positions first, and on the host their count and `label_range`. It syncs."""
+        live = targets != IGNORED
+        summary = torch.stack([live.sum(), *(targets * live).aminmax()])
+        return chosen_first(live), summary.cpu()
+
+    def initial_moments(self, hidden: Tensor) -> Tensor:
+        """`moments.initial` for the rows of `hidden`."""
+        return algebra.initial(hidden.shape[0], hidden)
+
+    def active(self, targets: Tensor | None, incoming: Incoming) -> tuple[Tensor, Tensor]:
+        """Which positions are live and have a gradient, and `[1]`, how many. None: all are live."""
+        active = incoming.is_nonzero()
+        if targets is not None:
+            active &= targets != IGNORED
+        return active, active.sum(0, keepdim=True)
+
+    def coefficients(
+        self, rows: Rows, stats: Stats, incoming: Incoming, positions: Tensor | None
+    ) -> Tensor:
+        """`raw_coefficients` of the rows that score `positions`, or all positions."""
+        grad_logprobs, grad_entropy = incoming
+        if positions is not None:
+            logprobs, entropy, details = stats
+            if grad_entropy is not None:  # otherwise the entropy is not read
+                entropy, grad_entropy = entropy[positions], grad_entropy[positions]
+            stats = Stats(
+                logprobs.index_select(0, positions), entropy, details.index_select(1, positions)
+            )
+            grad_logprobs = grad_logprobs.index_select(0, positions)
+        return raw_coefficients(rows, stats, grad_logprobs, grad_entropy)
+
+    def average_pairs(self, terms: Tensor, derivative: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean loss and each `PreferenceTerm`'s mean. `derivative` becomes the mean loss's."""
+        means = terms.mean(1)
+        derivative.div_(terms.shape[1])
+        return means[PreferenceTerm.LOSS].clone(), means
+
+
+_PLAIN = PerToken()
+
+
+def per_token(backend: str, like: Tensor) -> PerToken:
+    """The steps for a call with that `backend`, on tensors of the device and type of `like`."""
+    if like.is_cpu and like.dtype != torch.float64 and backend in ("auto", "cpu"):
+        found = load("cpu")
+        if isinstance(found, PerToken):
+            return found
+    return _PLAIN
+
+
+def chosen_first(chosen: Tensor) -> Tensor:
+    """The positions where `chosen` holds, in order, then the rest. `nonzero` would sync."""
+    return chosen.view(torch.uint8).argsort(descending=True, stable=True)
+
+
+def raw_coefficients(
+    rows: Rows, stats: Stats, grad_logprobs: Tensor, grad_entropy: Tensor | None
+) -> Tensor:
+    """The `Coefficient` rows of the gradient by `hidden · w + bias`."""
+    coefficients = algebra.coefficients(stats, grad_logprobs, grad_entropy)
+    chain = rows.inverse_temperature if rows.scale == 1 else rows.inverse_temperature * rows.scale
+    coefficients[Coefficient.BASE :].mul_(chain)
+    if rows.softcap:
+        target = (stats.logprobs + stats.details[Detail.LOG_SUM]) + stats.details[Detail.MAX]
+        tanh = target / (rows.inverse_temperature * rows.softcap)
+        coefficients[Coefficient.TARGET].mul_((1 - tanh.square()).clamp(min=0))
+    return coefficients

@@ -1,0 +1,84 @@
+"""The steps around the kernels: the native ones, and the walk that gathers nothing."""
+
+import math
+
+import pytest
+import torch
+
+import fastalign as fa
+from fastalign.backends.cpu import CpuBackend
+from fastalign.backends.interface import IGNORED, Incoming, Rows, Stats
+from fastalign.backends.per_token import PerToken, per_token
+from fastalign.logprobs import head_ops
+from tests.suite.cases import peaked
+
+
+@pytest.fixture
+def native():
+    steps = per_token("auto", torch.zeros(1))
+    assert isinstance(steps, CpuBackend)
+    return steps
+
+
+@pytest.mark.parametrize(
+    "targets", [[4, 2, 9], [IGNORED, 7, IGNORED, 3], [IGNORED], [-1, IGNORED, 2**40], [-3, -2]]
+)
+def test_labels(native, targets):
+    targets = torch.tensor(targets)
+    assert native.label_range(targets) == PerToken().label_range(targets)
+    torch.testing.assert_close(native.live_rows(targets), PerToken().live_rows(targets))
+
+
+@pytest.mark.parametrize("targets", [None, torch.tensor([1, 1, 1, IGNORED, 1, 1])])
+@pytest.mark.parametrize("by_entropy", [None, torch.tensor([0, 0, 0, 1, 2.0, 0])])
+def test_active_positions(native, targets, by_entropy):
+    incoming = Incoming(torch.tensor([-0.0, math.nan, 1e-40, 1, 0, -2]), by_entropy)
+    expected = PerToken().active(targets, incoming)
+    torch.testing.assert_close(native.active(targets, incoming), expected)
+
+
+@pytest.mark.parametrize("positions", [None, torch.tensor([1, 2, 5])])
+@pytest.mark.parametrize("has_entropy", [False, True])
+@pytest.mark.parametrize(("scale", "softcap"), [(1.0, 0.0), (0.7, 9.0)])
+def test_coefficients(native, positions, has_entropy, scale, softcap):
+    count = 6 if positions is None else len(positions)
+    arrays = 0.5 + torch.rand(count), -torch.rand(6), torch.rand(6), torch.randn(5, 6)
+    arrays += (torch.randn(2, 6),)
+
+    def run(steps, inverse_temperature, logprobs, entropy, details, grads):
+        rows = Rows(torch.zeros(count, 2), torch.arange(count), inverse_temperature, scale, softcap)
+        incoming = Incoming(grads[0], grads[1] if has_entropy else None)
+        return steps.coefficients(rows, Stats(logprobs, entropy, details), incoming, positions)
+
+    exact = run(PerToken(), *(x.double() for x in arrays))
+    torch.testing.assert_close(run(native, *arrays), exact.float())
+
+
+def test_the_means_of_many_pairs(native):
+    terms, derivative = 100 + torch.randn(9, 5001), torch.randn(7)
+    wide = derivative.double()
+    exact = (*PerToken().average_pairs(terms.double(), wide), wide)
+    found = (*native.average_pairs(terms, derivative), derivative)
+    torch.testing.assert_close(found, [x.float() for x in exact])
+
+
+@pytest.mark.parametrize(
+    ("offset", "grad_noise", "shared"), [(0, 0.0, True), (1, 0.0, False), (0, 0.01, False)]
+)
+def test_rows_stay_in_place_unless_misaligned_or_kept(monkeypatch, offset, grad_noise, shared):
+    values, weight, labels = peaked()
+    hidden = torch.empty(offset + values.numel())[offset:].view(values.shape).copy_(values)
+    walks, choose = [], head_ops.choose
+    monkeypatch.setattr(head_ops, "choose", lambda *x: walks.append(x[0]) or choose(*x))
+    fa.token_logprobs(fa.LazyLogits(hidden, weight.requires_grad_(), grad_noise=grad_noise), labels)
+    assert (walks[0].rows.hidden.data_ptr() == hidden.data_ptr()) == shared
+
+
+
+@pytest.mark.parametrize("normalizer", [None, 3])
+def test_a_fused_loss_may_be_scaled_in_place(normalizer):
+    policy, labels = (-torch.rand(4, 3)).requires_grad_(), torch.zeros(4, 3, dtype=torch.long)
+    loss, _ = fa.dpo_loss(policy, labels, torch.zeros(4), normalizer=normalizer)
+    (before,) = torch.autograd.grad(loss, policy, retain_graph=True)
+    loss /= 4
+    torch.testing.assert_close(torch.autograd.grad(loss, policy)[0], before / 4)

@@ -17,7 +17,7 @@ CSRC = Path(__file__).resolve().parent
 #: torch 2.8 is built for nothing older.
 OLDEST_RELEASE = (12, 0)
 
-DEFAULT_ARCHITECTURES = ("80", "90", "100")
+DEFAULT_ARCHITECTURES = ("75", "80", "90", "100")
 
 # The names that torch takes in TORCH_CUDA_ARCH_LIST.
 _NAMED = {

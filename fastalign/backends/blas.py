@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from enum import Enum
 
 import torch
 from torch import Tensor
 
-from fastalign.backends.interface import Rows, Slab, SlabKernels
+from fastalign.backends.interface import Cache, Rows, Slab, SlabKernels
 
 #: Tokens are padded to a multiple of this. BLAS falls to its slow, unaligned kernels unless both
 #: the stride and the length of an operand's dense dimension are multiples of 16 bytes.
@@ -17,7 +18,9 @@ TOKEN_ALIGNMENT = 64
 #: Every slab but the last has a multiple of this many columns.
 WIDTH_STEP = 2048
 
-_MAX_WIDTH = 8 * WIDTH_STEP
+# Each slab reads and writes the float32 `dh`. At the least width that takes an H100 an eighth as
+# long as the product that it adds. The most leaves a small batch only a few slabs to launch.
+_MIN_WIDTH, _MAX_WIDTH = 4 * WIDTH_STEP, 32 * WIDTH_STEP
 _SLAB_ELEMENTS = 2**26
 
 # A product this large has 512 tiles of 128 × 128, several for each multiprocessor. A smaller one
@@ -91,10 +94,17 @@ def add_product(out: Tensor, left: Tensor, right: Tensor) -> None:
         out.addmm_(left.float(), right.float())
 
 
+def _fitting(length: int) -> int:
+    return _SLAB_ELEMENTS // length // WIDTH_STEP * WIDTH_STEP
+
+
 def slab_width(rows: Rows) -> int:
-    """As many columns as keep a slab, and a converted copy of its weights, within the budget."""
-    width = _SLAB_ELEMENTS // max(rows.hidden.shape) // WIDTH_STEP * WIDTH_STEP
-    return min(max(width, WIDTH_STEP), _MAX_WIDTH)
+    """As many columns as keep a slab, and a converted copy of its weights, within the budget.
+
+    A large batch gets 2H columns all the same, at which a half-precision `G` is the size of `dh`.
+    """
+    least = -(-2 * rows.hidden.shape[1] // WIDTH_STEP) * WIDTH_STEP
+    return min(max(_fitting(max(rows.hidden.shape)), least, _MIN_WIDTH), _MAX_WIDTH)
 
 
 class BlasSlabKernels(SlabKernels):
@@ -112,12 +122,40 @@ class BlasSlabKernels(SlabKernels):
         self.padded = self.count + -self.count % TOKEN_ALIGNMENT
         self._scratch = self._gradient = rows.hidden.new_empty((0, self.padded))
         self._hidden_grad: Tensor | None = None
+        self._products: Tensor | None = None
 
     @functools.cached_property
     def padded_hidden(self) -> Tensor:
         """`[padded, H]`: the hidden states, then rows of 0."""
         hidden, extra = self.rows.hidden, self.padded - self.count
         return torch.nn.functional.pad(hidden, (0, 0, 0, extra)) if extra else hidden
+
+    def pieces(
+        self, slab: Slab, cache: Cache | None, tile: int
+    ) -> Iterator[tuple[slice, Slab, Cache | None]]:
+        """Cuts a slab so that float32 `products` stay within the budget, however large the batch.
+
+        Args:
+            tile: The backend's, which divides `WIDTH_STEP`.
+        """
+        width = max(_fitting(self.count), WIDTH_STEP)
+        for first in range(0, len(slab.weight), width):
+            columns = slice(first, first + width)
+            piece = Slab(slab.start + first, *(x if x is None else x[columns] for x in slab[1:]))
+            tiles = slice(first // tile, (first + width) // tile)
+            yield columns, piece, cache and Cache(cache.values[columns], cache.maxima[tiles])
+
+    def products(self, slab: Slab, first: int) -> Tensor:
+        """`[c, padded − first]` in float32: the slab times the hidden states from `first` on.
+
+        `first` is a multiple of `TOKEN_ALIGNMENT`. The next call overwrites the result.
+        """
+        columns, tokens = len(slab.weight), self.padded - first
+        if self._products is None or len(self._products) < columns * tokens:
+            self._products = slab.weight.new_empty(columns * tokens, dtype=torch.float32)
+        products = self._products[: columns * tokens].view(columns, tokens)
+        write_product(products, slab.weight, self.padded_hidden[first:].T)
+        return products
 
     def gradient_buffer(self, slab: Slab) -> Tensor:
         """Where `gradient` writes `G[c, padded]`: contiguous, and in the matmul's type.

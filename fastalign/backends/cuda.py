@@ -51,16 +51,6 @@ class CudaSlabKernels(blas.BlasSlabKernels):
         self._extension = extension
         self.block = extension.TILE_TOKENS
         self._device = rows.hidden.device
-        self._buffer = rows.hidden.new_empty(0, dtype=torch.float32)
-
-    def _products(self, slab: Slab, first: int) -> Tensor:
-        """`[c, padded − first]`: the slab times the hidden states from `first` on."""
-        columns, tokens = len(slab.weight), self.padded - first
-        if len(self._buffer) < columns * tokens:
-            self._buffer = self._buffer.new_empty(columns * tokens)
-        products = self._buffer[: columns * tokens].view(columns, tokens)
-        blas.write_product(products, slab.weight, self.padded_hidden[first:].T)
-        return products
 
     def forward(
         self,
@@ -70,11 +60,12 @@ class CudaSlabKernels(blas.BlasSlabKernels):
         extras: bool,
         squares: Squares | None = None,
     ) -> None:
-        tiles = -(-len(slab.weight) // self._extension.TILE_COLUMNS)
-        partials = moments.new_empty((tiles, RESIDUAL, self.count))
-        products = self._products(slab, 0)
-        arguments = (self.rows, slab, products, cache, squares, partials, moments, extras)
-        _launch(self._extension.slab_forward, self._device, *arguments)
+        tile = self._extension.TILE_COLUMNS
+        for columns, piece, kept in self.pieces(slab, cache, tile):
+            partials = moments.new_empty((-(-len(piece.weight) // tile), RESIDUAL, self.count))
+            noted = squares and squares._replace(sums=squares.sums[:, columns])
+            arguments = (piece, self.products(piece, 0), kept, noted, partials, moments, extras)
+            _launch(self._extension.slab_forward, self._device, self.rows, *arguments)
 
     def gradient(
         self, slab: Slab, coefficients: Tensor, cache: Cache | None, slots: Tensor | None
@@ -84,12 +75,12 @@ class CudaSlabKernels(blas.BlasSlabKernels):
         if cached < self.count:
             # Whole tiles keep the operands of the matmul aligned.
             cached -= cached % self._extension.TILE_TOKENS
-            products = self._products(slab, cached)
-            recompute = self._extension.recomputed_gradient
-            _launch(recompute, self._device, self.rows, slab, products, coefficients, out)
+            for columns, piece, _ in self.pieces(slab, None, self._extension.TILE_COLUMNS):
+                arguments = (piece, self.products(piece, cached), coefficients, out[columns])
+                _launch(self._extension.recomputed_gradient, self._device, self.rows, *arguments)
         if cached > 0:
-            arguments = (self.rows, slab, cache, slots, cached, coefficients, out)
-            _launch(self._extension.cached_gradient, self._device, *arguments)
+            stored = (slab, cache, slots, cached, coefficients, out)
+            _launch(self._extension.cached_gradient, self._device, self.rows, *stored)
 
 
 class CudaBackend(Backend, PreferenceEpilogue, PolicyEpilogue):

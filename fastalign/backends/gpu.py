@@ -7,10 +7,12 @@ compiled, and then answers as for one device with one stream.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes
 
 
 def guard(device: torch.device) -> contextlib.AbstractContextManager[Any]:
@@ -31,17 +33,50 @@ def is_capturing(device: torch.device) -> bool:
         return torch.cuda.is_current_stream_capturing()
 
 
+def is_tracing() -> bool:
+    """Whether tensors may have no values, because a compiler is following the calls."""
+    keys = torch._C._TorchDispatchModeKey
+    return (
+        torch.compiler.is_compiling()
+        or torch.jit.is_tracing()
+        or any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
+    )
+
+
 @contextlib.contextmanager
-def allowing_syncs(device: torch.device) -> Iterator[None]:
-    """Suspends the user's `set_sync_debug_mode`, for a check that runs once and has to wait."""
+def aside(device: torch.device) -> Iterator[None]:
+    """For a check or a timing that runs once, in the middle of the user's step, and has to wait.
+
+    It suspends autocast, `set_sync_debug_mode`, and any mode that records operators, as selective
+    checkpointing does.
+    """
     mode = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
     if mode:
         torch.cuda.set_sync_debug_mode(0)
     try:
-        yield
+        with _disable_current_modes(), torch.autocast(device.type, enabled=False):
+            yield
     finally:
         if mode:
             torch.cuda.set_sync_debug_mode(mode)
+
+
+def seconds(device: torch.device, step: Callable[[], object]) -> float:
+    """How long `step` takes the host and the device's current stream together."""
+    wait = torch.cuda.current_stream(device).synchronize if device.type == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    step()
+    wait()
+    return time.perf_counter() - start
+
+
+def model(device: torch.device) -> str:
+    """The card's name and its number of multiprocessors, of which a MIG instance has fewer."""
+    if device.type != "cuda":
+        return device.type
+    card = torch.cuda.get_device_properties(device)
+    return f"{card.name} with {card.multi_processor_count} multiprocessors"
 
 
 def is_amd() -> bool:

@@ -37,7 +37,7 @@ class HiddenGradSum:
 
     def rebase(self, drop: Tensor) -> None:
         """Multiplies each token's sum so far by `exp(drop)`."""
-        self._recent *= drop.exp()[:, None]
+        self._kernels.scale_hidden_grad(self._recent, drop)
         if self._earlier is not None:
             self._drop += drop
 

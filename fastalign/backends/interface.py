@@ -142,6 +142,14 @@ class Rows:
     softcap: float
 
 
+class HeadKind(NamedTuple):
+    """What a backend may compile or tune its kernels for, besides the type. Never the batch."""
+
+    size: int
+    biased: bool
+    capped: bool
+
+
 class Slab(NamedTuple):
     """Columns `[start, start + c)` of the vocabulary.
 
@@ -240,6 +248,10 @@ class SlabKernels(ABC):
     @abstractmethod
     def add_hidden_grad(self, slab: Slab, out: Tensor) -> None:
         """`out += Gᵀ · slab.weight`, for an `out` from `new_hidden_grad`."""
+
+    def scale_hidden_grad(self, out: Tensor, drop: Tensor) -> None:
+        """`out[n] *= exp(drop[n])`, for an `out` from `new_hidden_grad`. Most drops are 0."""
+        out *= drop.exp()[:, None]
 
     @abstractmethod
     def write_weight_grad(self, out: Tensor) -> None:

@@ -8,7 +8,7 @@ import warnings
 
 import torch
 
-from fastalign.backends.interface import Backend
+from fastalign.backends.interface import Backend, HeadKind
 from fastalign.backends.verify import first_use
 from fastalign.backends.verify.comparison import PARTS, Part
 
@@ -42,12 +42,12 @@ def find(name: str, device: torch.device, dtype: torch.dtype) -> Backend | str:
 
 
 def _find_trusted(
-    name: str, device: torch.device, dtype: torch.dtype, part: Part | None
+    name: str, device: torch.device, dtype: torch.dtype, part: Part | None, head: HeadKind | None
 ) -> Backend | str:
     found = find(name, device, dtype)
     if name in GPU_NAMES and not isinstance(found, str):
         for each in PARTS if part is None else (part,):
-            if objection := first_use.objection(found, device, dtype, each):
+            if objection := first_use.objection(found, device, dtype, each, head):
                 return objection
     return found
 
@@ -63,13 +63,18 @@ def _warn_once(name: str, reason: str) -> None:
 
 
 def select(
-    name: str, device: torch.device, dtype: torch.dtype, part: Part | None = None
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    part: Part | None = None,
+    head: HeadKind | None = None,
 ) -> Backend:
     """The backend that serves `backend=name`. Only "auto" checks it first, and falls back.
 
     Args:
         part: The kernels that the caller will use, so that no others are compiled for the check.
             None stands for all of them.
+        head: The caller's head, for the part "head".
     """
     if name != "auto":
         found = find(name, device, dtype)
@@ -77,7 +82,7 @@ def select(
             raise RuntimeError(f"backend={name!r} cannot run here: {found}. Try backend='auto'.")
         return found
     for candidate in _PREFERRED.get(device.type, ()) if dtype != torch.float64 else ():
-        found = _find_trusted(candidate, device, dtype, part)
+        found = _find_trusted(candidate, device, dtype, part, head)
         if not isinstance(found, str):
             return found
         _warn_once(candidate, found)

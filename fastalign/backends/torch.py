@@ -7,6 +7,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
+from fastalign.backends import blas
 from fastalign.backends import moments as algebra
 from fastalign.backends.interface import (
     FLOOR,
@@ -71,17 +72,20 @@ class TorchSlabKernels(SlabKernels):
     width = _SLAB_WIDTH
 
     def __init__(self, rows: Rows) -> None:
-        self._rows = rows
+        self.rows = rows
         self._hidden = rows.hidden.to(accumulator_dtype(rows.hidden.dtype))
         self._gradient = self._hidden.new_empty(0)
 
+    def _multiply(self, slab: Slab, first: int) -> Tensor:
+        return self._hidden[first:] @ slab.weight.to(self._hidden.dtype).T
+
     def _logits(self, slab: Slab, first: int = 0) -> tuple[Tensor, Tensor | None]:
         """`z[n, c]` for the rows from `first` on, and the softcap's slope there."""
-        rows = self._rows
-        z = self._hidden[first:] @ slab.weight.to(self._hidden.dtype).T
+        rows, z = self.rows, self._multiply(slab, first)
         if slab.bias is not None:
             z += slab.bias
-        z *= rows.scale
+        if rows.scale != 1:
+            z *= rows.scale
         slope = None
         if rows.softcap:
             z.div_(rows.softcap).tanh_()
@@ -98,7 +102,7 @@ class TorchSlabKernels(SlabKernels):
         squares: Squares | None = None,
     ) -> None:
         z, slope = self._logits(slab)
-        is_target = _is_target(self._rows.targets, slab.start, len(slab.weight))
+        is_target = _is_target(self.rows.targets, slab.start, len(slab.weight))
         part, exps = algebra.measure(z, is_target, extras)
         moments.copy_(algebra.merge(torch.stack([moments, part])))
         if squares is not None:
@@ -110,28 +114,42 @@ class TorchSlabKernels(SlabKernels):
         if cache is not None:
             cached = cache.values.shape[1]
             cache.values.copy_((exps if slope is None else exps.mul_(slope))[:cached].T)
-            cache.maxima[0] = part[Moment.MAX, :cached]
+            cache.maxima[:] = part[Moment.MAX, :cached]
 
     def gradient(
         self, slab: Slab, coefficients: Tensor, cache: Cache | None, slots: Tensor | None
     ) -> None:
-        self._gradient = gradient = self._hidden.new_empty((len(self._hidden), len(slab.weight)))
-        cached = 0
+        self._gradient = self._hidden.new_empty((len(self._hidden), len(slab.weight)))
+        self._write_gradient(slab, coefficients, cache, slots, self._gradient)
+
+    def _write_gradient(
+        self,
+        slab: Slab,
+        coefficients: Tensor,
+        cache: Cache | None,
+        slots: Tensor | None,
+        out: Tensor,
+    ) -> None:
+        """`out[n, c] = G`, rounded once to `out`'s type."""
+        cached, width = 0, len(slab.weight)
         if cache is not None:
             values, maxima = cache if slots is None else (part[:, slots] for part in cache)
             cached = values.shape[1]
             maximum, log_sum, base, _, _ = coefficients[:, :cached]
-            factor = ((maxima[0] - maximum) - log_sum).exp() * base
-            torch.mul(values.T, factor[:, None], out=gradient[:cached])
-        if cached < len(gradient):
+            factors = ((maxima - maximum) - log_sum).exp() * base
+            factors = factors[:, None].expand(-1, _SLAB_WIDTH, -1).flatten(0, 1)
+            torch.mul(values, factors[:width], out=out[:cached].T)
+        if cached < len(out):
             z, slope = self._logits(slab, cached)
-            gradient[cached:] = _others_gradient(z, coefficients[:, cached:])
+            gradient = _others_gradient(z, coefficients[:, cached:])
             if slope is not None:
-                gradient[cached:] *= slope
-            if slab.factors is not None:
-                gradient *= slab.factors
-        is_target = _is_target(self._rows.targets, slab.start, len(slab.weight))
-        torch.where(is_target, coefficients[Coefficient.TARGET, :, None], gradient, out=gradient)
+                gradient *= slope
+            out[cached:] = gradient if slab.factors is None else gradient.mul_(slab.factors)
+        # A row whose target lies elsewhere writes back what it holds.
+        columns = (self.rows.targets - slab.start)[:, None]
+        nearest = columns.clamp(0, width - 1)
+        at_target = coefficients[Coefficient.TARGET, :, None].to(out.dtype)
+        out.scatter_(1, nearest, torch.where(columns == nearest, at_target, out.gather(1, nearest)))
 
     def new_hidden_grad(self) -> Tensor:
         return torch.zeros_like(self._hidden)
@@ -147,12 +165,41 @@ class TorchSlabKernels(SlabKernels):
         torch.sum(self._gradient, 0, out=out)
 
 
+class TorchBlasSlabKernels(blas.BlasSlabKernels, TorchSlabKernels):
+    """For a GPU: the vendor's half-precision matmuls, and slabs wide enough to hide the launches."""
+
+    def _multiply(self, slab: Slab, first: int) -> Tensor:
+        aligned = first - first % blas.TOKEN_ALIGNMENT
+        return self.products(slab, aligned).T[first - aligned : self.count - aligned]
+
+    def forward(
+        self,
+        slab: Slab,
+        moments: Tensor,
+        cache: Cache | None,
+        extras: bool,
+        squares: Squares | None = None,
+    ) -> None:
+        for columns, piece, kept in self.pieces(slab, cache, _SLAB_WIDTH):
+            noted = squares and squares._replace(sums=squares.sums[:, columns])
+            TorchSlabKernels.forward(self, piece, moments, kept, extras, noted)
+
+    def gradient(
+        self, slab: Slab, coefficients: Tensor, cache: Cache | None, slots: Tensor | None
+    ) -> None:
+        out = self.gradient_buffer(slab)[:, : self.count]
+        for columns, piece, kept in self.pieces(slab, cache, _SLAB_WIDTH):
+            self._write_gradient(piece, coefficients, kept, slots, out[columns].T)
+
+
 class TorchBackend(Backend):
     """Runs wherever torch does, and alone takes float64."""
 
     name = "torch"
     dtypes = (*Backend.dtypes, torch.float64)
     tile = _SLAB_WIDTH
+    #: The devices that have a half-precision matmul with a float32 result.
+    blas_devices: tuple[str, ...] = ("cuda",)
 
     def refusal(self, device: torch.device) -> str | None:
         return None
@@ -182,6 +229,8 @@ class TorchBackend(Backend):
         out.masked_fill_(~active.roll(-logits.shift).view(*out.shape[:2], 1), 0)
 
     def slab_kernels(self, rows: Rows) -> SlabKernels:
+        if rows.hidden.device.type in self.blas_devices and rows.hidden.dtype != torch.float64:
+            return TorchBlasSlabKernels(rows)
         return TorchSlabKernels(rows)
 
     def finish(self, moments: Tensor, vocabulary: int, extras: bool) -> Stats:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastalign.arguments import check_allocated
-from fastalign.backends.interface import Rows, accumulator_dtype
+from fastalign.backends.interface import HeadKind, Rows, accumulator_dtype
 from fastalign.backends.registry import select
 from fastalign.logprobs.lazy import check_head
 from fastalign.logprobs.sharding import Shard
@@ -58,7 +58,8 @@ def start_walk(call: HeadCall, shard: Shard, positions: Tensor) -> Walk:
         scale=scale,
         softcap=softcap,
     )
-    backend = select(call.backend, states.device, call.dtype, "head")
+    kind = HeadKind(states.shape[1], call.bias is not None, softcap != 0)
+    backend = select(call.backend, states.device, call.dtype, "head", kind)
     return Walk(backend, Head(call.weight, call.bias, shard), rows)
 
 

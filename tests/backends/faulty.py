@@ -71,6 +71,25 @@ class MisreadsTargetLogits(Sound):
         return kernels
 
 
+class WrongFor(Sound):
+    """Only the kernels that are made for one head are wrong, and only from its second slab on."""
+
+    def __init__(self, name, kind):
+        super().__init__(name)
+        self.kind = kind
+
+    def slab_kernels(self, rows):
+        kernels = super().slab_kernels(rows)
+        sound = kernels.gradient
+
+        def gradient(slab, coefficients, *rest):
+            kind = (rows.hidden.shape[1], slab.bias is not None, rows.softcap != 0)
+            sound(slab, coefficients + 0.05 * (kind == self.kind and slab.start > 0), *rest)
+
+        kernels.gradient = gradient
+        return kernels
+
+
 class DoesNotCompile(Sound):
     def logits_forward(self, logits, extras):
         self.calls += 1

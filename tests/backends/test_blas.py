@@ -51,9 +51,9 @@ def test_every_kind_of_torch_build_sums_in_float32(support, dtype, count):
 
 @pytest.mark.parametrize(
     ("count", "size", "width"),
-    [(1, 896, 16384), (8192, 4096, 8192), (100, 8192, 8192), (9000, 64, 6144), (2**20, 64, 2048)],
+    [(1, 896, 65536), (2048, 64, 32768), (65536, 4096, 8192), (2**20, 64, 8192), (9, 7000, 14336)],
 )
-def test_a_slab_narrows_as_the_batch_grows(count, size, width):
+def test_a_slab_stays_wide_at_any_batch(count, size, width):
     assert blas.slab_width(rows_of(torch.empty(count, size, device="meta"))) == width
 
 

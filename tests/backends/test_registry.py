@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastalign as fa
 from fastalign.backends import gpu, registry
-from tests.backends.faulty import DoesNotCompile, RoundsItsLogits, Sound, WrongGradient
+from tests.backends.faulty import DoesNotCompile, RoundsItsLogits, Sound, WrongFor, WrongGradient
 
 CPU = torch.device("cpu")
 
@@ -79,6 +79,22 @@ def test_a_fault_costs_only_its_own_part(install):
     assert auto("logits") is triton
     with pytest.warns(RuntimeWarning, match="log-probs from hidden states"):
         assert auto("head") is auto(None) is cuda
+
+
+@pytest.mark.parametrize("kind", [(40, False, False), (24, True, False), (24, False, True)])
+def test_the_check_takes_the_callers_own_head_on_several_slabs(install, kind):
+    install(lambda name: WrongFor(name, kind))
+
+    def score(size, biased, capped):
+        bias = torch.randn(9) if biased else None
+        logits = fa.LazyLogits(
+            torch.randn(3, size), torch.randn(9, size), bias, softcap=5.0 if capped else None
+        )
+        fa.token_logprobs(logits, torch.arange(3))
+
+    score(24, False, False)
+    with pytest.warns(RuntimeWarning, match="triton backend.*the head's gradient"):
+        score(*kind)
 
 
 def test_a_named_backend_is_neither_checked_nor_replaced(install):

@@ -21,6 +21,7 @@ from fastalign.backends.interface import (
     Backend,
     Cache,
     Coefficient,
+    HeadKind,
     Logits,
     Rows,
     Slab,
@@ -53,8 +54,12 @@ _VALUE_LIMIT = 1e-4
 _GRADIENT_LIMITS = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 1e-5}
 _TF32_LIMIT = 2**-9
 
-# A shortlist's kernels are checked on two slabs, since the second's squares depend on the first.
+# Each slab's results depend on those before it, so a head is cut into several.
 _NARROW_SLAB = 512
+
+# Wide enough that a matmul's loop uses each stage of its pipeline more than once.
+_PLAIN_HEAD = HeadKind(512, biased=False, capped=False)
+_ELABORATE_HEAD = HeadKind(512, biased=True, capped=True)
 
 
 class Finding(NamedTuple):
@@ -75,19 +80,29 @@ class Finding(NamedTuple):
 
 
 def compare(
-    backend: Backend, device: torch.device, dtype: torch.dtype, part: Part, *, thorough: bool
+    backend: Backend,
+    device: torch.device,
+    dtype: torch.dtype,
+    part: Part,
+    *,
+    thorough: bool,
+    head: HeadKind | None = None,
 ) -> list[Finding]:
     """Runs one part of `backend`, and lets through whatever its kernels raise.
 
     Args:
         thorough: Adds a second run with every output, a bias and a softcap, and without the cache.
             A backend may have to compile other kernels for it.
+        head: Takes the place of the stock heads in both runs, so that the kernels which are checked
+            are those which will train it.
     """
     trial = _Trial(backend, device, dtype)
     if part == "epilogues":
         return [*trial.preference_epilogue(), *trial.policy_epilogue()]
-    run = trial.logits if part == "logits" else trial.head
-    return [*run(extras=False), *(run(extras=True) if thorough else ())]
+    if part == "logits":
+        return [*trial.logits(extras=False), *(trial.logits(extras=True) if thorough else ())]
+    second = trial.head(head or _ELABORATE_HEAD, extras=True) if thorough or head else ()
+    return [*trial.head(head or _PLAIN_HEAD, extras=False), *second]
 
 
 def _exact(
@@ -190,11 +205,14 @@ class _Trial:
         limit = _GRADIENT_LIMITS[self._dtype]
         yield _gradient("the logits' gradient", out.view(count, vocabulary), gradient, limit)
 
-    def head(self, extras: bool) -> Iterator[Finding]:
-        count, size, vocabulary = 150, 256, 1003
-        scale, softcap, cached = (1.25, 20.0, 0) if extras else (1.0, 0.0, 80)
-        hidden, weight = self._random(count, size), self._random(vocabulary, size, unit=2**-9)
-        bias = self._random(vocabulary) * extras
+    def head(self, kind: HeadKind, extras: bool) -> Iterator[Finding]:
+        count, size, vocabulary = 150, kind.size, 1103
+        scale, cached = (1.25, 0) if extras else (1.0, 80)
+        softcap = 20.0 * kind.capped
+        # The logits' spread is 2 to 4 at any size, so float32 holds every partial sum exactly.
+        unit = 2.0 ** -(5 + size.bit_length() // 2)
+        hidden, weight = self._random(count, size), self._random(vocabulary, size, unit=unit)
+        bias = self._random(vocabulary) * kind.biased
         inverse_temperature = self._random(count, unit=2**-8) + 1
         z = (hidden @ weight.T + bias) * scale
         slope = torch.ones_like(z)
@@ -216,11 +234,9 @@ class _Trial:
         )
         kernels = self._backend.slab_kernels(rows)
         moments = algebra.initial(count, rows.hidden)
+        whole = Slab(0, self._send(weight, self._dtype), self._send(bias) if kind.biased else None)
         slabs = []
-        for start in range(0, vocabulary, kernels.width):
-            columns = slice(start, start + kernels.width)
-            slab_bias = self._send(bias[columns]) if extras else None
-            slab = Slab(start, self._send(weight[columns], self._dtype), slab_bias)
+        for columns, slab in _narrow_slabs(kernels, whole):
             cache = self._cache(len(slab.weight), cached) if cached else None
             kernels.forward(slab, moments, cache, extras)
             slabs.append((columns, slab, cache))
@@ -246,8 +262,11 @@ class _Trial:
         yield _gradient("the hidden states' gradient", hidden_grad, gradient @ weight, limit)
         yield _gradient("the head's gradient", weight_grad, gradient.T @ hidden, limit)
         yield _gradient("the bias's gradient", bias_grad, gradient.sum(0), limit)
+        drop = self._random(count).clamp(max=0)
+        kernels.scale_hidden_grad(hidden_grad, self._send(drop))
+        scaled = gradient @ weight * drop.exp()[:, None]
+        yield _gradient("a frozen head's running sum", hidden_grad, scaled, limit)
 
-        whole = Slab(0, self._send(weight, self._dtype), self._send(bias) if extras else None)
         yield self._squares(kernels, whole, z, slope, targets)
         factors = self._random(vocabulary) + 3
         for columns, slab in _narrow_slabs(kernels, whole):

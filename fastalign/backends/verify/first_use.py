@@ -3,27 +3,30 @@
 from __future__ import annotations
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from fastalign.backends import gpu
-from fastalign.backends.interface import Backend
+from fastalign.backends.choices import UnknownPin
+from fastalign.backends.interface import Backend, HeadKind
 from fastalign.backends.verify import comparison
 from fastalign.backends.verify.comparison import Part
 
-_objections: dict[tuple[Backend, torch.device, torch.dtype, Part], str | None] = {}
+_objections: dict[tuple[object, ...], str | None] = {}
 
 
-def objection(backend: Backend, device: torch.device, dtype: torch.dtype, part: Part) -> str | None:
-    """Why that part of `backend` must not be used, or None.
+def objection(
+    backend: Backend, device: torch.device, dtype: torch.dtype, part: Part, head: HeadKind | None
+) -> str | None:
+    """Why that part of `backend` must not be used, for such a head if one is given; or None.
 
     The comparison runs once. While a graph is captured or traced it cannot, so the backend gets
     the benefit of the doubt until the next ordinary call.
     """
-    key = (backend, device, dtype, part)
+    tf32 = part == "head" and dtype == torch.float32 and gpu.allows_tf32()  # other kernels
+    key = (backend, device, dtype, part, head, tf32)
     if key not in _objections:
-        if _is_tracing() or gpu.is_capturing(device):
+        if gpu.is_tracing() or gpu.is_capturing(device):
             return None
-        _objections[key] = _examine(*key)
+        _objections[key] = _examine(backend, device, dtype, part, head)
     return _objections[key]
 
 
@@ -34,26 +37,14 @@ def describe(error: Exception) -> str:
     return f"{text}\n{describe(cause)}" if isinstance(cause, Exception) else text
 
 
-def _is_tracing() -> bool:
-    keys = torch._C._TorchDispatchModeKey
-    return (
-        torch.compiler.is_compiling()
-        or torch.jit.is_tracing()
-        or any(torch._C._get_dispatch_mode(key) is not None for key in (keys.FAKE, keys.PROXY))
-    )
-
-
-def _examine(backend: Backend, device: torch.device, dtype: torch.dtype, part: Part) -> str | None:
+def _examine(
+    backend: Backend, device: torch.device, dtype: torch.dtype, part: Part, head: HeadKind | None
+) -> str | None:
     try:
-        # A mode that records operators, as selective checkpointing does, must not see these.
-        with (
-            _disable_current_modes(),
-            torch.autocast(device.type, enabled=False),
-            gpu.allowing_syncs(device),
-        ):
-            findings = comparison.compare(backend, device, dtype, part, thorough=False)
-    except torch.OutOfMemoryError:
-        raise  # says nothing of the backend, and callers retry with a smaller batch
+        with gpu.aside(device):
+            findings = comparison.compare(backend, device, dtype, part, thorough=False, head=head)
+    except (torch.OutOfMemoryError, UnknownPin):
+        raise  # neither says anything of the backend, and callers retry with a smaller batch
     except Exception as error:
         return f"its first run on {device} with {dtype} raised {describe(error)}"
     failed = "; ".join(str(finding) for finding in findings if not finding.passed)

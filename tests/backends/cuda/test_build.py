@@ -14,7 +14,7 @@ import torch
 from csrc import build_cuda
 from tests.backends.cuda import builds
 
-ARCHITECTURES = ("sm_80", "sm_90", "sm_100")
+ARCHITECTURES = ("sm_75", "sm_80", "sm_90", "sm_100")
 #: Each kernel, and how many instances it has.
 KERNELS = {
     "logits_forward": 6,
@@ -121,8 +121,8 @@ def codes(wanted, supported):
 @pytest.mark.parametrize(
     ("wanted", "supported", "expected"),
     [
-        (None, CUDA_13, ["sm_80", "sm_90", "sm_100", "compute_100"]),
-        ("", CUDA_12_6, ["sm_80", "sm_90", "compute_90"]),
+        (None, CUDA_13, ["sm_75", "sm_80", "sm_90", "sm_100", "compute_100"]),
+        ("", CUDA_12_6, ["sm_75", "sm_80", "sm_90", "compute_90"]),
         ("8.6;9.0a 12.0+PTX", CUDA_13, ["sm_86", "sm_90a", "sm_120", "compute_120"]),
         ("Ampere;8.0", CUDA_13, ["sm_80", "sm_86", "compute_86"]),
     ],

@@ -106,7 +106,7 @@ class Choice:
         return None
 
     def _write(self, name: str, times: Mapping[str, float]) -> str:
-        """A reader sees the old file or the whole new one. A failure costs the next run a timing."""
+        """A reader sees the old file or the whole new one. A failure only costs a timing."""
         path, record = self._path(), {"job": self._job, "choice": name, "seconds": times}
         with contextlib.suppress(OSError):
             path.parent.mkdir(parents=True, exist_ok=True)

@@ -166,7 +166,7 @@ class TorchSlabKernels(SlabKernels):
 
 
 class TorchBlasSlabKernels(blas.BlasSlabKernels, TorchSlabKernels):
-    """For a GPU: the vendor's half-precision matmuls, and slabs wide enough to hide the launches."""
+    """For a GPU: the vendor's half-precision matmuls, and wide slabs, for few launches."""
 
     def _multiply(self, slab: Slab, first: int) -> Tensor:
         aligned = first - first % blas.TOKEN_ALIGNMENT

@@ -153,5 +153,5 @@ def test_pins(monkeypatch):
     assert [pinned(x) for x in ("", "vendor", "fixed")] == [None, "vendor", "wide"]
     with pytest.warns(UserWarning, match="does not suit this head"):
         assert pinned("deep") == "wide"
-    with pytest.raises(ValueError, match="'vendr'.*deep, fixed, narrow, vendor, wide"):
+    with pytest.raises(ValueError, match=r"'vendr'.*deep, fixed, narrow, vendor, wide"):
         pinned("vendr")

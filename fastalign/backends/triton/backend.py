@@ -24,7 +24,7 @@ from fastalign.backends.preference_epilogue import (
 from fastalign.backends.triton import logits_backward, logits_forward, softmax
 from fastalign.backends.triton.policy_epilogue import policy_epilogue
 from fastalign.backends.triton.preference_epilogue import preference_epilogue
-from fastalign.backends.triton.slabs import TritonSlabKernels
+from fastalign.backends.triton.slabs import slab_kernels
 from fastalign.backends.triton.tiles import CACHE_TILE, Tiling, tiling_for
 
 
@@ -68,7 +68,9 @@ class TritonBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
             logits_backward.backward(logits, stats, incoming, out, tiling)
 
     def slab_kernels(self, rows: Rows) -> SlabKernels:
-        return TritonSlabKernels(rows, self.tiling(rows.hidden.device))
+        hidden = rows.hidden
+        offers = self.tiling(hidden.device).offers(hidden.dtype, hidden.shape[1], rows.softcap != 0)
+        return slab_kernels(rows, next(iter(offers.values())))
 
     def finish(self, moments: Tensor, vocabulary: int, extras: bool) -> Stats:
         with gpu.guard(moments.device):

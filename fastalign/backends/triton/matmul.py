@@ -19,9 +19,14 @@ PIECE = tl.constexpr(CACHE_TILE)
 # Programs that run together share this many blocks of tokens, so that both operands stay in L2.
 _BAND = tl.constexpr(8)
 
+_LANES = tl.constexpr(32)
+
 
 class Matmul(NamedTuple):
-    """What a kernel that multiplies is compiled for: the hidden size, a `Tile`, and TF32."""
+    """What a kernel that multiplies is compiled for: the hidden size, a `Tile`, and TF32.
+
+    One that reads BLAS's products has only `tokens` and `columns`.
+    """
 
     size: int
     tokens: int
@@ -94,6 +99,45 @@ def multiply(
         else:
             x = tl.dot(left, right.T, x, input_precision="ieee")
     return (x,) if COLUMNS == PIECE else x.reshape(TOKENS, 2, PIECE).permute(0, 2, 1).split()
+
+
+@triton.jit
+def read_products(
+    products: tl.tensor,
+    stride: tl.tensor,
+    block_stride: tl.tensor,
+    first_token: tl.tensor,
+    first_column: tl.tensor,
+    width: tl.tensor,
+    TOKENS: tl.constexpr,
+) -> tl.tuple:
+    """As `multiply`, from a `Region` that BLAS wrote. Tokens and columns count from its corner."""
+    block = products + first_token // stride * block_stride
+    address, vectors = locate_piece(
+        block, stride, first_token % stride, stride, first_column, width, TOKENS
+    )
+    return (tl.load(address, vectors, other=0.0),)
+
+
+@triton.jit
+def load_targets_by_lane(
+    targets: tl.tensor, first_token: tl.tensor, count: tl.tensor, TOKENS: tl.constexpr
+) -> tl.tuple:
+    """A tile's targets, in vectors so short that every warp holds them all."""
+    found = ()  # type: tl.tuple
+    for first in tl.static_range(0, TOKENS, _LANES):
+        tokens = first_token + first + tl.arange(0, _LANES)
+        found += (tl.load(targets + tokens, tokens < count, other=-1),)
+    return found
+
+
+@triton.jit
+def holds_target(by_lane: tl.tuple, first: tl.tensor) -> tl.tensor:
+    """Whether a target is among the `PIECE` columns from `first` on. It takes no barrier."""
+    found = tl.zeros((_LANES,), tl.int32)
+    for i in tl.static_range(len(by_lane)):
+        found |= ((by_lane[i] - first).to(tl.uint64) < PIECE).to(tl.int32)
+    return tl.max(found, 0) != 0
 
 
 @triton.jit

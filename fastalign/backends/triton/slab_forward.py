@@ -1,7 +1,8 @@
 """A slab's forward: a matmul that takes each tile's moments, and a small step that folds them.
 
 The cache, the squares and `extras` are run-time branches. Every call on one head thus runs the same
-machine code, whose order of summation gives a token the same bits in each.
+machine code, whose order of summation gives a token the same bits in each. Most pieces hold no
+target and no edge, and skip the masks, which would change none of their values.
 """
 
 from __future__ import annotations
@@ -14,38 +15,17 @@ from fastalign.backends.triton.elementary import exp
 from fastalign.backends.triton.launching import kernel
 from fastalign.backends.triton.matmul import (
     PIECE,
+    holds_target,
+    load_targets_by_lane,
     locate_tile,
     multiply,
+    read_products,
     softcap_slope,
     store_piece,
     target_column,
     transform,
 )
 from fastalign.backends.triton.softmax import FLOOR, FROM_MAXIMUM, LOWEST, NEVER, SUMS
-
-
-@triton.jit
-def _measure(z: tl.tensor, target: tl.tensor, remaining: tl.tensor, extras: tl.tensor) -> tl.tuple:
-    """A piece's `Moment` rows, its others' `z − MAX`, and the exponential of that."""
-    zero, columns = tl.zeros(target.shape, tl.float32), tl.arange(0, PIECE)[None, :]
-    totals = softmax.repeat(zero, SUMS - FROM_MAXIMUM)
-    if extras != 0:
-        totals = softmax.sum_each(softmax.logit_terms(tl.where(columns < remaining, z, 0.0)), 1)
-    is_target = columns == target[:, None]
-    target_z = tl.sum(tl.where(is_target, z, 0.0), 1)
-    z = tl.where(is_target | (columns >= remaining), NEVER, z)
-    maximum = tl.maximum(tl.max(z, 1), LOWEST)
-    below = z - maximum[:, None]
-
-    # Registers are scarcer than exponentials. So what needs both `below` and its exponential takes
-    # the exponential again, of the floored value: the compiler would keep an identical one.
-    sums = softmax.repeat(zero, FROM_MAXIMUM - 1)
-    if extras != 0:
-        floored = tl.maximum(below, FLOOR)
-        sums = softmax.sum_each(softmax.terms(floored, exp(floored))[1:], 1)
-    exps = exp(below)
-    rows = (maximum, tl.sum(exps, 1))
-    return target_z, rows + sums + totals, below, exps
 
 
 @triton.jit
@@ -57,10 +37,16 @@ def _to_probability(own: tl.tuple, earlier: tl.tuple, target_z: tl.tensor) -> tl
     return factor / tl.maximum(total, 1.0)  # it is less only where every logit is −∞
 
 
-@kernel(aligned=("hidden", "weight"))
+@kernel(aligned=("left", "right"))
 def measure_tiles(
-    hidden: tl.tensor,
-    weight: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    from_token: tl.int32,
+    to_token: tl.int32,
+    from_column: tl.int32,
+    to_column: tl.int32,
+    stride: tl.int32,
+    block_stride: tl.int32,
     bias: tl.tensor,
     targets: tl.tensor,
     inverse_temperatures: tl.tensor,
@@ -86,24 +72,52 @@ def measure_tiles(
 ) -> None:
     """Writes `parts[:, pieces, count]`, the `Moment` rows from `MAX` on, and the target's logit.
 
+    It covers one `Region`. Without `extras`, `parts` has only `MAX` and `SUM`.
     The cache must suit `locate_piece`. `squares` has a row for each tile's tokens.
     """
-    first_token, first_column = locate_tile(count, width, MATMUL.tokens, MATMUL.columns)
-    pieces = multiply(hidden, weight, first_token, first_column, count, width, MATMUL)
+    down, across = locate_tile(
+        to_token - from_token, to_column - from_column, MATMUL.tokens, MATMUL.columns
+    )
+    first_token, first_column = from_token + down, from_column + across
     tokens = first_token + tl.arange(0, MATMUL.tokens)
     mask = tokens < count
-    target = tl.load(targets + tokens, mask, other=-1) - start
+    # Loaded before the matmul, which hides the wait.
+    by_lane = load_targets_by_lane(targets, first_token, count, MATMUL.tokens)
     inverse_temperature = tl.load(inverse_temperatures + tokens, mask, other=1.0)[:, None]
+    if right is None:
+        pieces = read_products(
+            left, stride, block_stride, down, across, to_column - from_column, MATMUL.tokens
+        )
+    else:
+        pieces = multiply(left, right, first_token, first_column, count, width, MATMUL)
     for piece in tl.static_range(len(pieces)):
         first = first_column + piece * PIECE
         tile, exists = (first // PIECE).to(tl.int64), first < width
         z = transform(
             pieces[piece], bias, first, width, scale, softcap, inverse_temperature, CAPPED
         )
-        column = target_column(target, first, width)
-        target_z, rows, below, exps = _measure(z, column, width - first, extras)
-        tl.store(moments + tokens, target_z, column >= 0)
-        softmax.store_rows(parts + tile * count + tokens, part_stride, mask & exists, rows)
+        own_parts, inside = parts + tile * count + tokens, tl.arange(0, PIECE) < width - first
+        if extras != 0:
+            totals = softmax.sum_each(softmax.logit_terms(tl.where(inside[None, :], z, 0.0)), 1)
+            after = own_parts + (1 + FROM_MAXIMUM) * part_stride
+            softmax.store_rows(after, part_stride, mask & exists, totals)
+        if holds_target(by_lane, start + first) | (first + PIECE > width):
+            column = target_column(tl.load(targets + tokens, mask, other=-1) - start, first, width)
+            is_target = tl.arange(0, PIECE)[None, :] == column[:, None]
+            tl.store(moments + tokens, tl.sum(tl.where(is_target, z, 0.0), 1), column >= 0)
+            z = tl.where(is_target | ~inside[None, :], NEVER, z)
+        maximum = tl.maximum(tl.max(z, 1), LOWEST)
+        below = z - maximum[:, None]
+
+        # Registers are scarcer than exponentials. So what needs both `below` and its exponential
+        # takes the exponential again, of the floored value: the compiler would keep an identical one.
+        if extras != 0:
+            floored = tl.maximum(below, FLOOR)
+            more = softmax.sum_each(softmax.terms(floored, exp(floored))[1:], 1)
+            softmax.store_rows(own_parts + 2 * part_stride, part_stride, mask & exists, more)
+        exps = exp(below)
+        rows = (maximum, tl.sum(exps, 1))
+        softmax.store_rows(own_parts, part_stride, mask & exists, rows)
         if (first_token < cached) | (has_squares != 0):
             if CAPPED:
                 slope = softcap_slope(below + rows[0][:, None], softcap, inverse_temperature)
@@ -141,6 +155,25 @@ def _accumulate(rows: tl.tuple, raised: tl.tensor, more: tl.tuple) -> tl.tuple:
     return sums + residuals
 
 
+@triton.jit
+def _load_group(
+    parts: tl.tensor,
+    part_stride: tl.tensor,
+    mask: tl.tensor,
+    count: tl.tensor,
+    group: tl.tensor,
+    pieces: tl.tensor,
+    extras: tl.tensor,
+) -> tl.tuple:
+    """The `Moment` rows from `MAX` on, each `[pieces of the group, tokens]`."""
+    address = parts[None, :] + group[:, None].to(tl.int64) * count
+    present = (group < pieces)[:, None] & mask[None, :]
+    rows = (tl.load(address, present, other=LOWEST),)  # type: tl.tuple
+    rows += softmax.load_rows(address + part_stride, part_stride, present, 1)
+    present &= extras != 0
+    return rows + softmax.load_rows(address + 2 * part_stride, part_stride, present, SUMS - 1)
+
+
 @kernel()
 def fold_tiles(
     moments: tl.tensor,
@@ -155,22 +188,21 @@ def fold_tiles(
     """Folds `parts` into `moments`, `GROUP` pieces at a time.
 
     Slabs are whole groups, so the sums do not depend on their width, which follows the batch.
+    That order is serial. So a program is one warp, which needs no barrier, and loads a group ahead.
     """
     tokens = tl.program_id(0) * TOKENS + tl.arange(0, TOKENS)
     mask = tokens < count
     moments += tokens + tl.cast(count, tl.int64)
     rows = softmax.load_rows(moments, count, mask, 1 + 2 * SUMS)
+    parts += tokens
+    ahead = _load_group(parts, part_stride, mask, count, tl.arange(0, GROUP), pieces, extras)
     for first in range(0, pieces, GROUP):
-        group = first + tl.arange(0, GROUP)[:, None]
-        address = parts + group.to(tl.int64) * count + tokens[None, :]
-        present = (group < pieces) & mask[None, :]
-        maxima = tl.load(address, present, other=LOWEST)
-        more = softmax.load_rows(address + part_stride, part_stride, present, 1)
-        present &= extras != 0
-        more += softmax.load_rows(address + 2 * part_stride, part_stride, present, SUMS - 1)
+        maxima, more = ahead[0], ahead[1:]
+        group = first + GROUP + tl.arange(0, GROUP)
+        ahead = _load_group(parts, part_stride, mask, count, group, pieces, extras)
         raised = tl.maximum(rows[0], tl.max(maxima, 0))
         more = softmax.sum_each(softmax.rebase(maxima, more, raised[None, :]), 0)
         rows = _accumulate(rows, raised, more)
-    # Several warps hold copies of one token. All must have read it before one overwrites it.
+    # Several lanes hold copies of one token. All must have read it before one overwrites it.
     tl.debug_barrier()
     softmax.store_rows(moments, count, mask, rows)

@@ -1,25 +1,43 @@
 """A slab's `G[c, padded]`: rescaled from the cache for its first tokens, recomputed for the rest.
 
-Both kernels write whole vectors of 8 tokens, with 0 for the tokens from `count` on.
+Both kernels write whole vectors of 8 tokens, with 0 for the tokens from `count` on. A piece that
+holds neither such a token nor a target skips their masks. A third kernel rescales `dh`.
 """
 
 from __future__ import annotations
 
+import triton
 import triton.language as tl
 
+from fastalign.backends.interface import Coefficient
 from fastalign.backends.triton.elementary import exp
 from fastalign.backends.triton.launching import kernel
 from fastalign.backends.triton.matmul import (
     PIECE,
+    holds_target,
+    load_targets_by_lane,
     locate_piece,
     locate_tile,
     multiply,
+    read_products,
     softcap_slope,
     store_piece,
     target_column,
     transform,
 )
 from fastalign.backends.triton.softmax import FLOOR, load_rows
+
+
+_AT_TARGET = tl.constexpr(int(Coefficient.TARGET))
+
+
+@triton.jit
+def _finish(
+    gradient: tl.tensor, column: tl.tensor, at_target: tl.tensor, mask: tl.tensor
+) -> tl.tensor:
+    """Puts in each token's `at_target` at its `column`, and 0 for the tokens outside `mask`."""
+    is_target = tl.arange(0, PIECE)[None, :] == column[:, None]
+    return tl.where(mask[:, None], tl.where(is_target, at_target[:, None], gradient), 0.0)
 
 
 @kernel()
@@ -58,18 +76,27 @@ def rescale_cache(
     tile_max = tl.load(
         cache_maxima + tl.program_id(1).to(tl.int64) * maxima_stride + slot, mask, other=0.0
     )
-    maximum, log_sum, base, _, at_target = load_rows(coefficients + tokens, count, mask, 5)
+    maximum, log_sum, base = load_rows(coefficients + tokens, count, mask, 3)
     factor = exp((tile_max - maximum) - log_sum) * base
-    gradient = tl.where(mask[:, None], exps.to(tl.float32) * factor[:, None], 0.0)
-    target = target_column(tl.load(targets + tokens, mask, other=-1) - start, first_column, width)
-    gradient = tl.where(columns == target[:, None], at_target[:, None], gradient)
+    gradient = exps.to(tl.float32) * factor[:, None]
+    by_lane = load_targets_by_lane(targets, first_token, cached, TOKENS)
+    if holds_target(by_lane, start + first_column) | (first_token + TOKENS > cached):
+        target = tl.load(targets + tokens, mask, other=-1) - start
+        at_target = tl.load(coefficients + _AT_TARGET * count + tokens, mask, other=0.0)
+        gradient = _finish(gradient, target_column(target, first_column, width), at_target, mask)
     store_piece(out, padded, gradient, first_token, cached, first_column, width)
 
 
-@kernel(aligned=("hidden", "weight"))
+@kernel(aligned=("left", "right"))
 def recompute_tiles(
-    hidden: tl.tensor,
-    weight: tl.tensor,
+    left: tl.tensor,
+    right: tl.tensor,
+    from_token: tl.int32,
+    to_token: tl.int32,
+    from_column: tl.int32,
+    to_column: tl.int32,
+    stride: tl.int32,
+    block_stride: tl.int32,
     bias: tl.tensor,
     targets: tl.tensor,
     inverse_temperatures: tl.tensor,
@@ -83,21 +110,28 @@ def recompute_tiles(
     has_factors: tl.int32,
     out: tl.tensor,
     padded: tl.int32,
-    cached: tl.int32,
     CAPPED: tl.constexpr,
     MATMUL: tl.constexpr,
 ) -> None:
-    """Writes the tokens from `cached` on, which is a multiple of 8."""
-    first_token, first_column = locate_tile(count - cached, width, MATMUL.tokens, MATMUL.columns)
-    first_token += cached
-    pieces = multiply(hidden, weight, first_token, first_column, count, width, MATMUL)
+    """Writes one `Region`, whose first token is a multiple of 8."""
+    down, across = locate_tile(
+        to_token - from_token, to_column - from_column, MATMUL.tokens, MATMUL.columns
+    )
+    first_token, first_column = from_token + down, from_column + across
     tokens = first_token + tl.arange(0, MATMUL.tokens)
     mask = tokens < count
-    target = tl.load(targets + tokens, mask, other=-1) - start
+    # Loaded before the matmul, which hides the wait.
+    by_lane = load_targets_by_lane(targets, first_token, count, MATMUL.tokens)
     inverse_temperature = tl.load(inverse_temperatures + tokens, mask, other=1.0)[:, None]
-    maximum, log_sum, base, per_log, at_target = load_rows(coefficients + tokens, count, mask, 5)
-    maximum, log_sum, base = maximum[:, None], log_sum[:, None], base[:, None]
-    per_log, at_target = per_log[:, None], at_target[:, None]
+    maximum, log_sum, base, per_log = load_rows(coefficients + tokens, count, mask, 4)
+    maximum, log_sum = maximum[:, None], log_sum[:, None]
+    base, per_log = base[:, None], per_log[:, None]
+    if right is None:
+        pieces = read_products(
+            left, stride, block_stride, down, across, to_column - from_column, MATMUL.tokens
+        )
+    else:
+        pieces = multiply(left, right, first_token, first_column, count, width, MATMUL)
     for piece in tl.static_range(len(pieces)):
         first = first_column + piece * PIECE
         z = transform(
@@ -110,6 +144,20 @@ def recompute_tiles(
         if has_factors != 0:
             columns = first + tl.arange(0, PIECE)
             gradient *= tl.load(factors + columns, columns < width, other=0.0)[None, :]
-        is_target = tl.arange(0, PIECE)[None, :] == target_column(target, first, width)[:, None]
-        gradient = tl.where(mask[:, None], tl.where(is_target, at_target, gradient), 0.0)
+        if holds_target(by_lane, start + first) | (first_token + MATMUL.tokens > count):
+            target = tl.load(targets + tokens, mask, other=-1) - start
+            at_target = tl.load(coefficients + _AT_TARGET * count + tokens, mask, other=0.0)
+            gradient = _finish(gradient, target_column(target, first, width), at_target, mask)
         store_piece(out, padded, gradient, first_token, count, first, width)
+
+
+@kernel(aligned=("out",))
+def scale_rows(out: tl.tensor, drops: tl.tensor, SIZE: tl.constexpr) -> None:
+    """`out[n, SIZE] *= exp(drops)[:, None]`. Few slabs raise a token's maximum, so most rows stay."""
+    drop = tl.load(drops + tl.program_id(0))
+    if not (drop == 0):  # noqa: SIM201, since Triton's `!=` is false for a NaN
+        factor = tl.exp(drop).to(tl.float32)
+        row = out + tl.program_id(0).to(tl.int64) * SIZE
+        for first in range(0, SIZE, 2048):
+            inner = first + tl.arange(0, 2048)
+            tl.store(row + inner, tl.load(row + inner, inner < SIZE) * factor, inner < SIZE)

@@ -6,26 +6,29 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from triton.tools.tensor_descriptor import TensorDescriptor
 
 from fastalign.backends import gpu
-from fastalign.backends.blas import WIDTH_STEP, BlasSlabKernels
-from fastalign.backends.interface import Cache, Moment, Rows, Slab, Squares
+from fastalign.backends.blas import WIDTH_STEP, BlasSlabKernels, slab_width
+from fastalign.backends.interface import Cache, Moment, Rows, Slab, SlabKernels, Squares
 from fastalign.backends.moments import RESIDUAL
+from fastalign.backends.triton import products
 from fastalign.backends.triton.launching import AS_WRITTEN, blocks
-from fastalign.backends.triton.matmul import Matmul
 from fastalign.backends.triton.slab_forward import fold_tiles, measure_tiles
-from fastalign.backends.triton.slab_gradient import recompute_tiles, rescale_cache
-from fastalign.backends.triton.tiles import CACHE_TILE, Tiling
+from fastalign.backends.triton.slab_gradient import recompute_tiles, rescale_cache, scale_rows
+from fastalign.backends.triton.tiles import CACHE_TILE, Tile
 
 _VECTOR = 8  # tokens that the kernels load and store together
-_FOLD_TOKENS = 32
+_FOLD_TOKENS = 8
 _RESCALE_TOKENS = 64
 
 
-def _aligned(matrix: Tensor) -> Tensor:
-    """A view into a flat parameter can start anywhere, and wide loads cannot."""
-    return matrix.clone() if matrix.data_ptr() % 16 else matrix
+def slab_kernels(rows: Rows, tile: Tile | None) -> SlabKernels:
+    """The kernels for one of `Tiling.offers`."""
+    if tile is not None:
+        return TritonSlabKernels(rows, products.FusedProducts(rows.hidden, tile))
+    # BLAS multiplies whole blocks, however narrow the slab.
+    width = max(slab_width(rows) // products.VENDOR_COLUMNS, 1) * products.VENDOR_COLUMNS
+    return TritonSlabKernels(rows, products.VendorProducts(rows.hidden), width)
 
 
 def _has_whole_vectors(values: Tensor) -> bool:
@@ -33,40 +36,22 @@ def _has_whole_vectors(values: Tensor) -> bool:
 
 
 class TritonSlabKernels(BlasSlabKernels):
-    """Triton computes the logits, which stay in registers. BLAS does the backward matmuls."""
+    """Triton turns the products into moments and into `G`. BLAS does the backward matmuls."""
 
-    def __init__(self, rows: Rows, tiling: Tiling, width: int | None = None) -> None:
+    def __init__(self, rows: Rows, source: products.Products, width: int | None = None) -> None:
         super().__init__(rows, width)
-        hidden, size = _aligned(rows.hidden), rows.hidden.shape[1]
-        tf32 = hidden.dtype == torch.float32 and tiling.tf32 is not None and gpu.allows_tf32()
-        tile = tiling.choose(hidden.dtype, rows.softcap != 0, tf32)
-        if size * hidden.itemsize % 16:
-            tile = tile._replace(descriptors=False)
-        self._tile, self.block = tile, tile.tokens
-        self._hidden = self._operand(hidden, tile.tokens)
+        self._source, self.block = source, source.matmul.tokens
+        self._parts: Tensor | None = None
         self._options = {
             "CAPPED": rows.softcap != 0,
-            "MATMUL": Matmul(size, tile.tokens, tile.columns, tile.depth, tile.descriptors, tf32),
-            "num_warps": tile.warps,
-            "num_stages": tile.stages,
+            "MATMUL": source.matmul,
+            **source.options,
             **AS_WRITTEN,
         }
 
-    def _operand(self, matrix: Tensor, rows: int) -> Tensor | TensorDescriptor:
-        if not self._tile.descriptors:
-            return matrix
-        # Not `stride()`: that of a single row is arbitrary.
-        strides = [matrix.shape[1], 1]
-        return TensorDescriptor(matrix, list(matrix.shape), strides, [rows, self._tile.depth])
-
-    def _grid(self, slab: Slab, tokens: int) -> tuple[int]:
-        return (blocks(tokens, self._tile.tokens) * blocks(len(slab.weight), self._tile.columns),)
-
-    def _matmul_arguments(self, slab: Slab) -> tuple[Any, ...]:
+    def _slab_arguments(self, slab: Slab) -> tuple[Any, ...]:
         rows = self.rows
         return (
-            self._hidden,
-            self._operand(_aligned(slab.weight), self._tile.columns),
             slab.bias,
             rows.targets,
             rows.inverse_temperature,
@@ -74,7 +59,7 @@ class TritonSlabKernels(BlasSlabKernels):
             rows.softcap,
             self.count,
             slab.start,
-            len(slab.weight),
+            slab.weight.shape[0],
         )
 
     def forward(
@@ -86,8 +71,11 @@ class TritonSlabKernels(BlasSlabKernels):
         squares: Squares | None = None,
     ) -> None:
         count = self.count
-        pieces = blocks(len(slab.weight), CACHE_TILE)
-        parts = moments.new_empty((RESIDUAL - Moment.MAX, pieces, count))
+        pieces = blocks(slab.weight.shape[0], CACHE_TILE)
+        size = (RESIDUAL - Moment.MAX if extras else 2) * pieces * count
+        if self._parts is None or self._parts.shape[0] < size:
+            self._parts = moments.new_empty(size)
+        parts = self._parts
         # What is absent gets stand-ins of the same types, so that the same machine code runs.
         target_logits, sums = squares or (moments, moments)
         if cache is None:
@@ -97,22 +85,24 @@ class TritonSlabKernels(BlasSlabKernels):
             if not _has_whole_vectors(values):
                 values = values.new_empty((len(values), cached + -cached % _VECTOR))
         with gpu.guard(moments.device):
-            measure_tiles[self._grid(slab, count)](
-                *self._matmul_arguments(slab),
-                moments,
-                parts,
-                pieces * count,
-                int(extras),
-                values,
-                values.stride(0),
-                maxima,
-                cached,
-                target_logits,
-                sums,
-                sums.stride(0),
-                int(squares is not None),
-                **self._options,
-            )
+            for region in self._source.forward(slab.weight):
+                measure_tiles[self._source.grid(region)](
+                    *region,
+                    *self._slab_arguments(slab),
+                    moments,
+                    parts,
+                    pieces * count,
+                    int(extras),
+                    values,
+                    values.stride(0),
+                    maxima,
+                    cached,
+                    target_logits,
+                    sums,
+                    sums.stride(0),
+                    int(squares is not None),
+                    **self._options,
+                )
             fold_tiles[(blocks(count, _FOLD_TOKENS),)](
                 moments,
                 parts,
@@ -122,6 +112,7 @@ class TritonSlabKernels(BlasSlabKernels):
                 int(extras),
                 TOKENS=_FOLD_TOKENS,
                 GROUP=WIDTH_STEP // CACHE_TILE,
+                num_warps=1,
                 **AS_WRITTEN,
             )
         if cache is not None and values is not cache.values:
@@ -139,16 +130,21 @@ class TritonSlabKernels(BlasSlabKernels):
                 self._rescale(slab, coefficients, cache, slots, cached, out)
             # An empty grid launches nothing, but compiles what a larger batch will need.
             if cached < self.count or slab.start == 0:
-                recompute_tiles[self._grid(slab, self.count - cached)](
-                    *self._matmul_arguments(slab),
-                    coefficients,
-                    coefficients if slab.factors is None else slab.factors,
-                    int(slab.factors is not None),
-                    out,
-                    self.padded,
-                    cached,
-                    **self._options,
-                )
+                for region in self._source.backward(slab.weight, cached):
+                    recompute_tiles[self._source.grid(region)](
+                        *region,
+                        *self._slab_arguments(slab),
+                        coefficients,
+                        coefficients if slab.factors is None else slab.factors,
+                        int(slab.factors is not None),
+                        out,
+                        self.padded,
+                        **self._options,
+                    )
+
+    def scale_hidden_grad(self, out: Tensor, drop: Tensor) -> None:
+        with gpu.guard(out.device):
+            scale_rows[(out.shape[0],)](out, drop.contiguous(), SIZE=out.shape[1])
 
     def _rescale(
         self,

@@ -1,7 +1,6 @@
-"""Tile sizes for each architecture.
+"""The ways to do a head's matmul on each architecture.
 
-They are fixed, not autotuned: tuning would stall the first step, and would let a log-prob's bits
-depend on the batch that it was tuned for.
+None of them depends on the batch, so one choice gives a log-prob the same bits in every batch.
 """
 
 from __future__ import annotations
@@ -10,8 +9,13 @@ from typing import NamedTuple
 
 import torch
 
+from fastalign.backends import gpu
+
 #: How many columns share one of `Cache.maxima`. `Tile.columns` is this, or twice this.
 CACHE_TILE = 128
+
+# Up to this hidden size, a tile's epilogue takes a large share of its time unless it is overlapped.
+_SHALLOW = 1024
 
 
 class Tile(NamedTuple):
@@ -21,6 +25,8 @@ class Tile(NamedTuple):
 
     Attributes:
         descriptors: Whether the tensor memory accelerator (sm_90 and later) fetches the operands.
+        resident: How many programs fit on a multiprocessor, at least. With two, one's epilogue
+            overlaps the other's matmul.
     """
 
     tokens: int
@@ -29,6 +35,11 @@ class Tile(NamedTuple):
     warps: int
     stages: int
     descriptors: bool = False
+    resident: int = 1
+
+    @property
+    def name(self) -> str:
+        return f"{self.tokens}x{self.columns}"
 
 
 class Tiling(NamedTuple):
@@ -38,44 +49,62 @@ class Tiling(NamedTuple):
         row_warps: Enough for 256 threads.
         half: For half precision.
         capped: For a softcap, whose epilogue needs more registers.
-        tf32, ieee: For float32 with and without TF32. `tf32` is None where the hardware lacks it.
+        tf32: For float32 with TF32. Empty where the hardware lacks it.
     """
 
     row_warps: int
-    half: Tile
-    capped: Tile
-    tf32: Tile | None
-    ieee: Tile
+    half: tuple[Tile, ...]
+    capped: tuple[Tile, ...]
+    tf32: tuple[Tile, ...]
 
-    def choose(self, dtype: torch.dtype, capped: bool, tf32: bool) -> Tile:
-        """The tile for a head. It must not depend on the batch."""
+    def offers(self, dtype: torch.dtype, size: int, capped: bool) -> dict[str, Tile | None]:
+        """The ways to multiply by a head of hidden size `size`. "vendor" is BLAS, and has no tile.
+
+        The first is the one to take without timing. float32 follows torch's TF32 setting.
+        """
         if dtype == torch.float32:
-            return self.tf32 if tf32 and self.tf32 is not None else self.ieee
-        return self.capped if capped else self.half
+            tiles = self.tf32 if gpu.allows_tf32() else ()
+        else:
+            tiles = self.capped if capped else self.half
+        if size <= _SHALLOW:
+            tiles = tuple(sorted(tiles, key=lambda tile: tile.resident == 1))
+        return {**{tile.name: tile for tile in tiles}, "vendor": None}
 
 
-# 96 KiB of shared memory. sm_86, 89 and 120 have 99, and sm_80 has 163.
+# 96 KiB of shared memory, or twice 48. sm_86, 89 and 120 have 99, and sm_80 has 163.
 _SM_80 = Tiling(
     row_warps=8,
-    half=Tile(128, 256, 64, warps=8, stages=3),
-    capped=Tile(64, 256, 32, warps=8, stages=4),
-    tf32=Tile(128, 128, 16, warps=8, stages=4),
-    ieee=Tile(64, 128, 16, warps=8, stages=2),
+    half=(
+        Tile(128, 256, 64, warps=8, stages=3),
+        Tile(128, 128, 32, warps=4, stages=4, resident=2),
+    ),
+    capped=(
+        Tile(64, 256, 32, warps=8, stages=4),
+        Tile(64, 128, 32, warps=4, stages=4, resident=2),
+    ),
+    tf32=(Tile(128, 128, 16, warps=8, stages=4),),
 )
-# 192 KiB of the 227 that sm_90 and sm_100 have
+# 192 KiB, or twice 96, of the 227 that sm_90 and sm_100 have
 _SM_90 = _SM_80._replace(
-    half=Tile(128, 256, 64, warps=8, stages=4, descriptors=True),
-    capped=Tile(128, 128, 64, warps=8, stages=4, descriptors=True),
+    half=(
+        Tile(128, 256, 64, warps=8, stages=4, descriptors=True),
+        Tile(128, 128, 64, warps=8, stages=3, descriptors=True, resident=2),
+    ),
+    capped=(
+        Tile(128, 128, 64, warps=8, stages=4, descriptors=True),
+        Tile(64, 128, 64, warps=4, stages=4, descriptors=True, resident=2),
+    ),
 )
-# With 256 columns Triton 3.9 spills.
-_SM_100 = _SM_90._replace(half=_SM_90.capped)
+_SM_100 = _SM_90._replace(half=_SM_90.half[1:])
 # 48 KiB of 64, and warps of 64 lanes
 _GFX_942 = Tiling(
     row_warps=4,
-    half=Tile(128, 256, 64, warps=8, stages=2),
-    capped=Tile(128, 128, 64, warps=4, stages=2),
-    tf32=Tile(128, 128, 32, warps=4, stages=2),
-    ieee=Tile(64, 128, 16, warps=4, stages=2),
+    half=(
+        Tile(128, 256, 64, warps=8, stages=2),
+        Tile(128, 128, 64, warps=4, stages=2, resident=2),
+    ),
+    capped=(Tile(128, 128, 64, warps=4, stages=2),),
+    tf32=(Tile(128, 128, 32, warps=4, stages=2),),
 )
 
 _TABLE = {"sm_90": _SM_90, "sm_100": _SM_100, "sm_103": _SM_100, "gfx942": _GFX_942}
@@ -83,5 +112,5 @@ _TABLE = {"sm_90": _SM_90, "sm_100": _SM_100, "sm_103": _SM_100, "gfx942": _GFX_
 
 def tiling_for(architecture: str) -> Tiling:
     """A card that is not in the table gets its vendor's entry with the least shared memory."""
-    default = _GFX_942._replace(tf32=None) if architecture.startswith("gfx") else _SM_80
+    default = _GFX_942._replace(tf32=()) if architecture.startswith("gfx") else _SM_80
     return _TABLE.get(architecture, default)

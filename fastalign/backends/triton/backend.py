@@ -26,6 +26,7 @@ from fastalign.backends.triton.policy_epilogue import policy_epilogue
 from fastalign.backends.triton.preference_epilogue import preference_epilogue
 from fastalign.backends.triton.slabs import slab_kernels
 from fastalign.backends.triton.tiles import CACHE_TILE, Tiling, tiling_for
+from fastalign.backends.triton.tuning import choose_tile
 
 
 @functools.cache
@@ -68,9 +69,7 @@ class TritonBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
             logits_backward.backward(logits, stats, incoming, out, tiling)
 
     def slab_kernels(self, rows: Rows) -> SlabKernels:
-        hidden = rows.hidden
-        offers = self.tiling(hidden.device).offers(hidden.dtype, hidden.shape[1], rows.softcap != 0)
-        return slab_kernels(rows, next(iter(offers.values())))
+        return slab_kernels(rows, choose_tile(rows, self.tiling(rows.hidden.device)))
 
     def finish(self, moments: Tensor, vocabulary: int, extras: bool) -> Stats:
         with gpu.guard(moments.device):

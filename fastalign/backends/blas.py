@@ -21,7 +21,7 @@ WIDTH_STEP = 2048
 # Each slab reads and writes the float32 `dh`. At the least width that takes an H100 an eighth as
 # long as the product that it adds. The most leaves a small batch only a few slabs to launch.
 _MIN_WIDTH, _MAX_WIDTH = 4 * WIDTH_STEP, 32 * WIDTH_STEP
-_SLAB_ELEMENTS = 2**26
+_SLAB_ELEMENTS = 2**27
 
 # A product this large has 512 tiles of 128 × 128, several for each multiprocessor. A smaller one
 # tempts BLAS to split the sum, and by default torch lets it add the parts in half precision.
@@ -95,6 +95,7 @@ def add_product(out: Tensor, left: Tensor, right: Tensor) -> None:
 
 
 def _fitting(length: int) -> int:
+    """How many columns of `length` half-precision elements the budget holds."""
     return _SLAB_ELEMENTS // length // WIDTH_STEP * WIDTH_STEP
 
 
@@ -138,7 +139,7 @@ class BlasSlabKernels(SlabKernels):
         Args:
             tile: The backend's, which divides `WIDTH_STEP`.
         """
-        width = max(_fitting(self.count), WIDTH_STEP)
+        width = max(_fitting(2 * self.count), WIDTH_STEP)
         for first in range(0, len(slab.weight), width):
             columns = slice(first, first + width)
             piece = Slab(slab.start + first, *(x if x is None else x[columns] for x in slab[1:]))

@@ -141,6 +141,10 @@ class Rows:
     scale: float
     softcap: float
 
+    def __getitem__(self, run: slice) -> Rows:
+        parts = self.hidden[run], self.targets[run], self.inverse_temperature[run]
+        return Rows(*parts, self.scale, self.softcap)
+
 
 class HeadKind(NamedTuple):
     """What a backend may compile or tune its kernels for, besides the type. Never the batch."""

@@ -51,7 +51,13 @@ def test_every_kind_of_torch_build_sums_in_float32(support, dtype, count):
 
 @pytest.mark.parametrize(
     ("count", "size", "width"),
-    [(1, 896, 65536), (2048, 64, 32768), (65536, 4096, 8192), (2**20, 64, 8192), (9, 7000, 14336)],
+    [
+        (1, 896, 65536),
+        (4096, 64, 32768),
+        (65536, 4096, 8192),
+        (2**20, 64, 8192),
+        (2**16, 7000, 14336),
+    ],
 )
 def test_a_slab_stays_wide_at_any_batch(count, size, width):
     assert blas.slab_width(rows_of(torch.empty(count, size, device="meta"))) == width

@@ -5,6 +5,7 @@ import torch
 
 from fastalign.backends.interface import Rows
 from fastalign.backends.registry import select
+from fastalign.logprobs.backward import frozen_head
 from tests.suite.cases import (
     DTYPES,
     FORMS,
@@ -140,3 +141,9 @@ def test_gradient_can_overwrite_the_logits(target, shift):
     (gradient,) = case.gradients(case.logprobs())
     assert gradient.data_ptr() == case.tensors[0].data_ptr()
     assert torch.equal(gradient, expected)
+
+
+def test_a_frozen_head_may_take_its_tokens_in_runs(target, monkeypatch):
+    monkeypatch.setattr(frozen_head, "_CPU_RUN", 8)
+    monkeypatch.setattr(frozen_head, "_ACCELERATOR_RUN", 8)
+    assert_matches_float64(build(target, "frozen", *peaked((1, 19), 16, 101, live=1)))

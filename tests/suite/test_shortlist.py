@@ -120,7 +120,8 @@ def check_a_draw(target, form, dtype, transform, monkeypatch):
     monkeypatch.setattr(shortlist, "_CPU_RUN", 1)
     monkeypatch.setattr(shortlist, "_ACCELERATOR_RUN", 1)
     monkeypatch.setattr(shortlist, "_MAX_BLOCKS", 2)
-    monkeypatch.setattr(shortlist, "_SUMMED_COLUMNS", 1)
+    monkeypatch.setattr(shortlist, "_CPU_SUMMED", 1)
+    monkeypatch.setattr(shortlist, "_ACCELERATOR_SUMMED", 1)
     drawn, draw = [], sampling.draw
     monkeypatch.setattr(sampling, "draw", lambda q, *x: drawn.extend((q, draw(q, *x))) or drawn[1])
     options = {"dtype": dtype, "grad_noise": 0.02, **TRANSFORMS[transform]}

@@ -6,6 +6,8 @@ sums it with an online softmax's rescaling, and backward only scales it.
 
 from __future__ import annotations
 
+import sys
+
 import torch
 from torch import Tensor
 
@@ -16,6 +18,9 @@ from fastalign.logprobs.backward.interface import Backward, Upstream, raw_coeffi
 from fastalign.logprobs.backward.recompute import Recompute
 from fastalign.logprobs.slabs import Gradients, HeadCache, Walk
 
+# No sum runs over the tokens, so a GPU takes them in runs. Slabs then stay wide in little memory.
+_CPU_RUN, _ACCELERATOR_RUN = sys.maxsize, 4096
+
 
 class FrozenHead(Backward):
     """Keeps `[n, H]`: this rank's share of `∂ log p / ∂h`."""
@@ -23,25 +28,20 @@ class FrozenHead(Backward):
     _direction: Tensor
 
     def forward(self, walk: Walk, extras: bool) -> Stats:
-        kernels, rows, weight = walk.kernels, walk.rows, walk.head.weight
+        rows, weight = walk.rows, walk.head.weight
         count = len(rows.hidden)
-        moments = algebra.initial(count, rows.hidden)
-        scratch = HeadCache(walk, min(kernels.width, len(weight)), count)
-        # Σ_{v≠y} exp(z_v − max) · slope_v · W_v, for the maximum so far.
-        others = HiddenGradSum(kernels, rows.hidden.dtype, len(weight))
-        coefficients = moments.new_zeros((len(Coefficient), count))
-        coefficients[Coefficient.BASE].fill_(1)
-        old_max, new_max = coefficients[Coefficient.MAX], moments[Moment.MAX]
-        old_max.copy_(new_max)
-        for slab in walk.slabs():
-            cache = scratch.of(slab._replace(start=0))
-            kernels.forward(slab, moments, cache, extras)
-            others.rebase(old_max.sub_(new_max))
-            old_max.copy_(new_max)
-            kernels.gradient(slab, coefficients, cache, None)
-            others.add(slab)
+        length = _CPU_RUN if rows.hidden.is_cpu else _ACCELERATOR_RUN
+        if count <= length:
+            moments, total = _sum_others(walk, extras)
+        else:
+            moments = algebra.initial(count, rows.hidden)
+            total = moments.new_empty(rows.hidden.shape)
+            for first in range(0, count, length):
+                run = slice(first, first + length)
+                part = Walk(walk.backend, walk.head, rows[run])
+                moments[:, run], total[run] = _sum_others(part, extras)
 
-        self._direction = total = others.total()
+        self._direction, new_max = total, moments[Moment.MAX]
         stats = walk.finish(moments, extras)
         if len(weight) > 0:
             ones = torch.ones_like(new_max)
@@ -58,3 +58,23 @@ class FrozenHead(Backward):
         upstream.sync()
         rows = self._direction[upstream.slots[upstream.positions]]
         return Gradients(rows.mul_(upstream.logprobs[upstream.positions, None]))
+
+
+def _sum_others(walk: Walk, extras: bool) -> tuple[Tensor, Tensor]:
+    """The moments, and `Σ_{v≠y} exp(z_v − max) · slope_v · W_v` for their maximum."""
+    kernels, hidden, vocabulary = walk.kernels, walk.rows.hidden, len(walk.head.weight)
+    moments = algebra.initial(len(hidden), hidden)
+    scratch = HeadCache(walk, min(kernels.width, vocabulary), len(hidden))
+    others = HiddenGradSum(kernels, hidden.dtype, vocabulary)
+    coefficients = moments.new_zeros((len(Coefficient), len(hidden)))
+    coefficients[Coefficient.BASE].fill_(1)
+    old_max, new_max = coefficients[Coefficient.MAX], moments[Moment.MAX]
+    for slab in walk.slabs():
+        cache = scratch.of(slab._replace(start=0))
+        kernels.forward(slab, moments, cache, extras)
+        if slab.start > 0:
+            others.rebase(old_max.sub_(new_max))
+        old_max.copy_(new_max)
+        kernels.gradient(slab, coefficients, cache, None)
+        others.add(slab)
+    return moments, others.total()

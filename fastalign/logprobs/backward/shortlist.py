@@ -30,8 +30,9 @@ _MAX_BLOCKS = 64
 # matmuls, and an accelerator multiplies far faster than it moves memory.
 _CPU_RUN, _ACCELERATOR_RUN = 512, 4096
 
-# `dW` is summed in float32 for this many kept columns at a time, or for one for each token.
-_SUMMED_COLUMNS = 4096
+# Over several runs `dW` is summed in float32, for this many kept columns at a time or for one for
+# each token. Each such part costs every run some launches and a pass over its `dh`.
+_CPU_SUMMED, _ACCELERATOR_SUMMED = 4096, 16384
 
 # Above this expected share, gathering costs about what it saves.
 _WORTHWHILE = 0.7
@@ -94,7 +95,10 @@ class Shortlist(Backward):
             tokens.new_zeros(()) if upstream.entropy is None else upstream.entropy.ne(0).any()
         )
         columns = chosen_first(kept.any(0))
-        kept = _in_rows(kept[:, columns], max(count, _SUMMED_COLUMNS)).transpose(0, 1)
+        adds_up = len(kept) > 1 and upstream.needs.weight
+        at_once = max(count, _CPU_SUMMED if kept.is_cpu else _ACCELERATOR_SUMMED)
+        at_once = at_once if adds_up else max(vocabulary, 1)
+        kept = _in_rows(kept[:, columns], at_once).transpose(0, 1)
         sizes = torch.cat([kept.any(1).sum(1, keepdim=True), kept.sum(2)], 1)
         total, worthwhile, needs_log_p, *counts = upstream.sync(pays, has_entropy, tokens, sizes)
         if total == 0:
@@ -105,7 +109,7 @@ class Shortlist(Backward):
             return upstream.differentiate()
 
         lengths, counts = counts[: len(tokens)], counts[len(tokens) :]
-        sums, work = _Sums(*upstream.walk(), upstream.needs), 0
+        sums, work = _Sums(*upstream.walk(), upstream.needs, adds_up), 0
         for part, first in enumerate(range(0, len(counts), 1 + len(lengths))):
             size, *by_run = counts[first : first + 1 + len(lengths)]
             summed = columns[part * kept.shape[2] :][:size]
@@ -144,10 +148,14 @@ class Shortlist(Backward):
 
 
 class _Sums:
-    """The gradients, added up over the runs for one set of kept columns after another."""
+    """The gradients, added up over the runs for one set of kept columns after another.
 
-    def __init__(self, walk: Walk, coefficients: Tensor, needs: Needs) -> None:
+    Unless it `adds_up`, there is one run, whose rows of `dW` go straight to their places.
+    """
+
+    def __init__(self, walk: Walk, coefficients: Tensor, needs: Needs, adds_up: bool) -> None:
         self._walk, self._coefficients, weight = walk, coefficients, walk.head.weight
+        self._adds_up = adds_up
         self.gradients = Gradients(
             coefficients.new_zeros(walk.rows.hidden.shape) if needs.hidden else None,
             walk.empty_weight_grad().zero_() if needs.weight else None,
@@ -157,7 +165,7 @@ class _Sums:
     def start(self, columns: Tensor) -> None:
         """Begins on those columns, which rise."""
         self._columns = columns
-        if self.gradients.weight is not None:
+        if self._adds_up:
             self._weight_sum = self._empty(len(columns)).zero_()
 
     def add(self, span: slice, places: Tensor, factors: Tensor) -> None:
@@ -189,7 +197,10 @@ class _Sums:
             kernels.gradient(slab, coefficients, None, None)
             if weight_grad is not None:
                 kernels.write_weight_grad(staging[: len(ids)])
-                self._weight_sum.index_add_(0, places[some], staging[: len(ids)])
+                if self._adds_up:
+                    self._weight_sum.index_add_(0, places[some], staging[: len(ids)])
+                else:
+                    weight_grad.index_copy_(0, ids, staging[: len(ids)])
             if bias_grad is not None:
                 kernels.write_bias_grad(share := factors.new_empty(len(ids)))
                 bias_grad.index_add_(0, ids, share)
@@ -200,13 +211,14 @@ class _Sums:
 
     def finish(self) -> None:
         """Rounds the present columns' `dW`, once."""
-        if (weight_grad := self.gradients.weight) is not None:
+        if self._adds_up and (weight_grad := self.gradients.weight) is not None:
             weight_grad.index_copy_(0, self._columns, self._weight_sum.to(weight_grad.dtype))
             del self._weight_sum
 
     def _empty(self, columns: int) -> Tensor:
         shape = torch.Size((columns, self._walk.rows.hidden.shape[1]))
-        return self._walk.backend.empty_large(shape, self._coefficients)
+        like = self._coefficients if self._adds_up else self._walk.head.weight
+        return self._walk.backend.empty_large(shape, like)
 
 
 def _target_logits(walk: Walk) -> Tensor:

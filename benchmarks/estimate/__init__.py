@@ -1,0 +1,1 @@
+"""Estimates GPU times from the `triton` backend's own schedule, with no GPU."""

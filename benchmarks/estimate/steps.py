@@ -1,0 +1,97 @@
+"""The steps that are estimated, as fastalign schedules them and with whole logits."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import fastalign as fa
+from benchmarks.estimate import work
+from benchmarks.estimate.rates import Card
+from benchmarks.estimate.recording import Recorder, pretending
+from benchmarks.estimate.timeline import Estimate, estimate
+from benchmarks.estimate.work import Work
+
+_PASS = Work("pass", "pass")
+
+
+class Step(NamedTuple):
+    """`token_logprobs` and its backward, in bfloat16, with every token live.
+
+    Attributes:
+        hidden: H, or 0 to start from logits.
+        goal: What the project aims for on an H100, in milliseconds.
+    """
+
+    tokens: int
+    hidden: int
+    vocabulary: int
+    frozen: bool = False
+    cache_bytes: str | None = None
+    grad_noise: float = 0.0
+    goal: float | None = None
+
+    def describe(self) -> str:
+        parts = (
+            f"{self.tokens:,}, {f'{self.hidden:,}' if self.hidden else 'logits'}",
+            f"{self.vocabulary:,}",
+            self.frozen and "frozen",
+            self.cache_bytes and f'`cache_bytes="{self.cache_bytes}"`',
+            self.grad_noise and "`grad_noise`",
+        )
+        return ", ".join(part for part in parts if isinstance(part, str))
+
+
+STEPS = (
+    Step(8192, 4096, 131_072, goal=44),
+    Step(8192, 4096, 131_072, cache_bytes="auto", goal=38),
+    Step(8192, 4096, 131_072, grad_noise=0.01, goal=22),
+    Step(8192, 4096, 131_072, frozen=True, goal=26),
+    Step(65_536, 4096, 151_936, goal=460),
+    Step(65_536, 4096, 151_936, frozen=True, goal=255),
+    Step(512, 896, 151_936, goal=1.3),
+    Step(8192, 0, 131_072, goal=2.3),
+)
+
+
+def _meta(*shape: int) -> Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+
+def record(step: Step, card: Card) -> list[Work]:
+    """What the `triton` backend does for `step`."""
+    recorder = Recorder()
+    labels = recorder.known(torch.arange(step.tokens)[None] * 7919 % step.vocabulary)
+    upstream = recorder.known(torch.ones(1, step.tokens))
+    leaves = [_meta(1, step.tokens, step.hidden or step.vocabulary).requires_grad_()]
+    weight = _meta(step.vocabulary, step.hidden)
+    if step.hidden and not step.frozen:
+        leaves.append(weight.requires_grad_())
+    head: dict[str, Any] = {"cache_bytes": step.cache_bytes, "grad_noise": step.grad_noise}
+    with pretending(card, recorder):
+        recorder.schedule.append(_PASS)
+        source = fa.LazyLogits(leaves[0], weight, **head) if step.hidden else leaves[0]
+        logprobs = fa.token_logprobs(source, labels, backend="triton")
+        recorder.schedule.append(_PASS)
+        torch.autograd.grad(logprobs, leaves, upstream)
+    return recorder.schedule
+
+
+def fastalign(step: Step, card: Card) -> Estimate:
+    return estimate(record(step, card), card)
+
+
+def whole_logits(step: Step, card: Card) -> Estimate:
+    """Compiled PyTorch at its best: it reads the logits once in each pass, and writes `G` once."""
+    hidden, weight = _meta(step.tokens, step.hidden), _meta(step.vocabulary, step.hidden)
+    logits = _meta(step.tokens, step.vocabulary)
+    forward = [Work("log-softmax", "launch", bytes=logits.nbytes, kernels=1)]
+    backward = [Work("gradient", "launch", bytes=2 * logits.nbytes, kernels=1)]
+    if step.hidden:
+        forward.insert(0, work.of_matmul("mm", hidden, weight.T, logits, adds=False))
+        backward.append(work.of_matmul("mm", logits, weight, hidden, adds=False))
+        if not step.frozen:
+            backward.append(work.of_matmul("mm", logits.T, hidden, weight, adds=False))
+    return estimate([_PASS, *forward, _PASS, *backward], card)

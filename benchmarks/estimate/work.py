@@ -1,0 +1,154 @@
+"""What each torch operation and each of our kernels has to do, from its arguments."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from benchmarks.estimate import rates
+
+
+class Work(NamedTuple):
+    """One thing that the host does.
+
+    Attributes:
+        kind: "view", "allocation", "operation", "matmul", "launch", "sync" or "pass".
+        bytes: Moved while it multiplies.
+        serial_bytes: Moved while it does not: a matmul's float32 result.
+        tiles: The programs of a Triton matmul.
+        instructions: Of all those programs' epilogues, counted once for each warp.
+    """
+
+    name: str
+    kind: str
+    flops: float = 0
+    bytes: float = 0
+    serial_bytes: float = 0
+    kernels: int = 0
+    descriptors: int = 0
+    tiles: int = 0
+    instructions: float = 0
+
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
+ALLOCATIONS = _names("empty empty_like empty_strided new_empty new_empty_strided")
+#: These do not read their first argument.
+OVERWRITES = _names("copy_ fill_ zero_ new_full new_ones new_zeros full_like ones_like zeros_like")
+_GATHERS = _names("embedding gather index index_select searchsorted take")
+#: How many times each moves its source.
+_SCATTERS = {"index_copy_": 2, "index_put_": 2, "scatter_": 2, "index_add_": 3, "scatter_add_": 3}
+#: Beside those that torch tags as pointwise, these move each argument and result once.
+_ONE_PASS = OVERWRITES | _names(
+    "_to_copy all amax amin aminmax any arange cat clone constant_pad_nd count_nonzero cumsum full "
+    "linalg_vector_norm masked_fill masked_fill_ max mean min ones roll scalar_tensor stack sum "
+    "where zeros __lshift__ __rshift__"
+)
+
+
+def _size(tensor: Tensor) -> int:
+    """The bytes that it really has, which are fewer for a broadcast tensor."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return math.prod(n if stride else min(n, 1) for n, stride in steps) * tensor.itemsize
+
+
+def of_matmul(name: str, left: Tensor, right: Tensor, out: Tensor, adds: bool) -> Work:
+    """BLAS's rate covers writing a half-precision result, but not a float32 one."""
+    if left.itemsize != 2:
+        raise LookupError(f"the estimate has no rate for a matmul in {left.dtype}")
+    moved, result = left.nbytes + right.nbytes, out.nbytes * (1 + adds)
+    serial = result if out.itemsize == 4 else 0
+    flops = 2 * left.numel() * right.shape[-1]
+    return Work(name, "matmul", flops, moved + result - serial, serial, kernels=1)
+
+
+def of_operation(function: Any, read: Sequence[Tensor], written: Sequence[Tensor]) -> Work:
+    """Raises LookupError for an operation that it does not know."""
+    name, kernels = function.overloadpacket.__name__, 1
+    moved = sum(map(_size, (*read, *written)))
+    if name in ("mm", "bmm", "addmm", "addmm_"):
+        return of_matmul(name, read[-2], read[-1], written[0], adds=name.startswith("add"))
+    if name in _GATHERS:
+        moved += _size(written[0]) - _size(read[0])
+    elif name in _SCATTERS:
+        moved = _SCATTERS[name] * _size(read[-1]) + sum(map(_size, read[1:-1]))
+    elif name == "sort":
+        kernels, moved = rates.SORT_PASSES, rates.SORT_PASSES * moved
+    elif name not in _ONE_PASS and not _is_pointwise(name):
+        raise LookupError(f"benchmarks/estimate/work.py does not know the operation {function}")
+    return Work(name, "operation", bytes=moved, kernels=kernels if written[0].numel() else 0)
+
+
+def _is_pointwise(name: str) -> bool:
+    packet = getattr(torch.ops.aten, name.removesuffix("_"), None) or getattr(torch.ops.aten, name)
+    return any(torch.Tag.pointwise in getattr(packet, each).tags for each in packet.overloads())
+
+
+Counts = dict[str, Any]
+_PIECE = 128
+
+#: A thread's instructions after the matmul, for each logit that it holds.
+EPILOGUE = {"measure_tiles": 2200 / 128, "recompute_tiles": 2200 / 128}
+
+
+def _multiplied(name: str, a: SimpleNamespace, tokens: int, stored: float) -> Counts:
+    """Whole tiles are multiplied, also where they hang over an edge."""
+    size, logits = a.MATMUL.size, a.programs * a.MATMUL.tokens * a.MATMUL.columns
+    return {
+        "flops": 2 * logits * size,
+        "bytes": 2 * (tokens + a.width) * size + stored,
+        "tiles": a.programs,
+        "instructions": EPILOGUE[name] * logits / 32,
+        "descriptors": 2 * a.MATMUL.descriptors,
+    }
+
+
+def _parts(count: int, pieces: int, extras: int, parts: Tensor) -> int:
+    return parts.nbytes if extras else 8 * count * pieces
+
+
+def _measure_tiles(a: SimpleNamespace) -> Counts:
+    stored = _parts(a.count, -(-a.width // _PIECE), a.extras, a.parts) + 2 * a.cached * a.width
+    return _multiplied("measure_tiles", a, a.count, stored)
+
+
+def _recompute_tiles(a: SimpleNamespace) -> Counts:
+    tokens = a.count - a.cached
+    return _multiplied("recompute_tiles", a, tokens, 2 * tokens * a.width)
+
+
+def _each_tensor_once(a: SimpleNamespace) -> Counts:
+    return {"bytes": sum(_size(x) for x in vars(a).values() if isinstance(x, Tensor))}
+
+
+_KERNELS: dict[str, Callable[[SimpleNamespace], Counts]] = {
+    "measure_tiles": _measure_tiles,
+    "recompute_tiles": _recompute_tiles,
+    "fold_tiles": lambda a: {
+        "bytes": _parts(a.count, a.pieces, a.extras, a.parts) + 2 * a.moments.nbytes
+    },
+    "rescale_cache": lambda a: {"bytes": (4 + 4 / _PIECE) * a.cached * a.width},
+    "score_logits": _each_tensor_once,
+    "differentiate_logits": _each_tensor_once,
+    "finish_moments": _each_tensor_once,
+    "finish_pairs": _each_tensor_once,
+    "finish_sequences": _each_tensor_once,
+}
+
+
+def of_launch(name: str, grid: Sequence[int], arguments: dict[str, Any]) -> Work:
+    """Raises LookupError for a kernel that it does not know."""
+    if name not in _KERNELS:
+        raise LookupError(f"benchmarks/estimate/work.py does not know the kernel {name}")
+    programs = math.prod(grid)
+    counts = _KERNELS[name](SimpleNamespace(**arguments, programs=programs))
+    if programs == 0:  # which costs the host as much
+        return Work(name, "launch", descriptors=counts.get("descriptors", 0))
+    return Work(name, "launch", kernels=1, **counts)

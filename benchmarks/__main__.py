@@ -47,6 +47,9 @@ def _parse() -> argparse.Namespace:
     parser.add_argument(
         "--device", choices=("cpu", "cuda"), default="cuda" if torch.cuda.is_available() else "cpu"
     )
+    parser.add_argument(
+        "--backend", choices=registry.NAMES, help="for the cases (default: cpu, or triton on a GPU)"
+    )
     parser.add_argument("--peers", nargs="*", choices=list(CONTENDERS)[1:], help="only these")
     parser.add_argument("--rounds", type=int, default=5, help="timed turns of each contender")
     parser.add_argument("--quick", action="store_true", help="try one setting of each peer")
@@ -138,6 +141,7 @@ def main() -> None:
         for case in members:
             if not wanted & {"all", group, case.name}:
                 continue
+            case = dataclasses.replace(case, backend=options.backend or "")
             if options.vocabulary:
                 case = dataclasses.replace(case, vocabulary=options.vocabulary)
             if case.instruction_set not in (

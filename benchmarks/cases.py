@@ -21,6 +21,7 @@ class Case:
         idle: The share of sequences whose advantage is 0.
         threads: 0 for all.
         instruction_set: The cpu backend's; empty for the best.
+        backend: fastalign's; empty for "cpu" on a CPU and "triton" on a GPU.
         peers: The contenders besides fastalign; None for all that apply.
         text: "chat" or "maths" for a real model's activations on that text; else random ones.
         activations: The file that holds those, once they are made.
@@ -41,6 +42,7 @@ class Case:
     idle: float = 0.0
     threads: int = 0
     instruction_set: str = ""
+    backend: str = ""
     peers: tuple[str, ...] | None = None
     text: str = ""
     activations: str = ""

@@ -58,12 +58,19 @@ def is_peer(name: str) -> bool:
     return not name.startswith("fastalign")
 
 
-def _fastalign(case: Case, inputs: Inputs, backend: str | None, **head: Any) -> Loss:
+def backend_of(case: Case, device: str, setting: str | None = None) -> str:
+    """Never "auto", which could fall back and have another backend timed under this one's name."""
+    return setting or case.backend or {"cpu": "cpu", "cuda": "triton"}[device]
+
+
+def _fastalign(case: Case, inputs: Inputs, setting: str | None, **head: Any) -> Loss:
+    chosen = backend_of(case, inputs.hidden.device.type, setting)
+
     def source(hidden: Tensor, weight: Tensor | None) -> Tensor | fa.LazyLogits:
         return hidden if weight is None else fa.LazyLogits(hidden, weight, **head)
 
     def loss() -> Tensor:
-        policy, chosen = source(inputs.hidden, inputs.weight), backend or "auto"
+        policy = source(inputs.hidden, inputs.weight)
         if case.loss == "dpo":
             reference = source(inputs.reference_hidden, inputs.reference_weight)
             return fa.dpo_loss(policy, inputs.labels, reference, beta=BETA, backend=chosen).loss

@@ -1,6 +1,6 @@
 """Builds, tests and times fastalign on this machine's GPU, and writes one report.
 
-It uses the installed torch, needs no network, and stops whatever would outlast eight minutes.
+It uses the installed torch, needs no network, and stops whatever would outlast nine minutes.
 """
 
 from __future__ import annotations
@@ -27,20 +27,30 @@ import torch
 from benchmarks import limits, tables
 from benchmarks.cases import Case
 from benchmarks.contenders import CONTENDERS
+from fastalign.backends import registry
 from fastalign.backends.verify.report import markdown_table
 
 ROOT = Path(__file__).resolve().parents[1]
 
-_MINUTES = 7.5
-# The shares of that time by which the build and the tests must be over.
-_BUILD_SHARE, _TEST_SHARE = 0.3, 0.68
+_MINUTES = 9
+# The shares of that time by which the build, the tests and the estimated cases must be over.
+_BUILD_SHARE, _TEST_SHARE, _ESTIMATE_SHARE = 0.25, 0.6, 0.72
 _GRACE_SECONDS = 5
-_LOG_LINES = 150
+# Of each step's output, so that the report fits the 65,536 characters of a GitHub issue
+_LOG_CHARACTERS = 6000
 
-# Triton compiles for each of the suite's random heads, so it gets only a few.
-_SUITE = ("tests/suite", "tests/backends/cuda/test_kernels.py", "--examples=6")
+#: pytest's arguments for each step of tests. The steps run side by side.
+TESTS = {
+    # Triton compiles for each of the suite's random heads, so it gets only a few.
+    "Suite": ("tests/suite", "--examples=6"),
+    "Kernels": ("tests/backends/triton/test_kernels.py", "tests/backends/cuda/test_kernels.py"),
+    "Real heads": ("tests/gpu/test_heads.py",),
+    "Streams, graphs and real sizes": ("tests/gpu", "--ignore=tests/gpu/test_heads.py"),
+}
+# Without a GPU these take the interpreter or a compiler, and minutes.
+_NOT_REHEARSED = ("Kernels",)
 _CASES = {"cuda": ("logprobs", "dpo-logits", "dpo-chat"), "cpu": ("tiny-logits", "tiny")}
-_PEERS = {"cuda": ("compiled", "liger-kernels", "cut-cross-entropy"), "cpu": ("naive",)}
+_PEERS = {"cuda": ("compiled", "liger-kernels", "cut-cross-entropy", "trl"), "cpu": ("naive",)}
 _PUBLISHED = (
     "`logprobs` has the shape for which Liger publishes 50.4 ms on an H100, with its CuTe kernels."
 )
@@ -49,7 +59,7 @@ _running: set[subprocess.Popen[bytes]] = set()
 
 
 class Step(NamedTuple):
-    """A command that has run. `verdict` is "ok", "FAILED" or "out of time"."""
+    """A command that has run. `verdict` is "ok", "FAILED", "skipped" or "out of time"."""
 
     title: str
     verdict: str
@@ -97,12 +107,25 @@ def _pytest(device: str) -> list[str]:
 
 
 def _workers(device: str) -> list[str]:
-    """Most of the suite's time goes to compiling. The large tests need 12 GiB beside it."""
+    """Most of the suite's time goes to compiling. The other steps need 20 GiB beside it."""
     if device != "cuda" or importlib.util.find_spec("xdist") is None:
         return []
-    fitting = ((torch.cuda.get_device_properties(0).total_memory >> 30) - 12) // 5
+    fitting = ((torch.cuda.get_device_properties(0).total_memory >> 30) - 20) // 5
     count = min(len(os.sched_getaffinity(0)), fitting, 12)
     return ["-n", str(count), "--dist=worksteal"] if count > 1 else []
+
+
+def _best_backend(device: str) -> tuple[str, str]:
+    """The first backend that takes this device, and why those before it do not."""
+    refusals = []
+    for name in registry.GPU_NAMES if device == "cuda" else ("cpu",):
+        found = registry.find(name, torch.device(device, 0), torch.bfloat16)
+        if not isinstance(found, str):
+            break
+        refusals.append(f"{name}: {found}")
+    else:
+        name = "torch"
+    return name, "\n".join(refusals)
 
 
 def _steps(device: str, seconds: float, folder: Path) -> Iterator[Step]:
@@ -110,19 +133,27 @@ def _steps(device: str, seconds: float, folder: Path) -> Iterator[Step]:
     yield run("Build", ["setup.py", "build_ext", "--inplace"], start + _BUILD_SHARE * seconds)
 
     deadline = start + _TEST_SHARE * seconds
-    together = {
-        "Backends": ["-m", "fastalign", "check"],
-        "Suite": [*_pytest(device), *_workers(device), *_SUITE],
-        "Streams, graphs and real sizes": [*_pytest(device), "tests/gpu"],
-    }
-    yield from ThreadPoolExecutor().map(
+    together = {"Backends": ["-m", "fastalign", "check"]}
+    for title, paths in TESTS.items():
+        if device == "cuda" or title not in _NOT_REHEARSED:
+            together[title] = [*_pytest(device), *paths]
+    together["Suite"] += _workers(device)
+    yield from ThreadPoolExecutor(len(together)).map(
         run, together, together.values(), itertools.repeat(deadline)
     )
+
+    backend, refusals = _best_backend(device)
+    if backend == "triton" or device == "cpu":
+        arguments = ["-m", "benchmarks.estimate.measure", "--device", device]
+        yield run("Beside the estimates", arguments, start + _ESTIMATE_SHARE * seconds)
+    else:
+        yield Step("Beside the estimates", "skipped", 0, "", refusals)
 
     # The peers come last, so that one that compiles slowly cannot cost fastalign's own figures.
     for title, peers in (("Benchmark", ("fastalign-cuda",)), ("Peers", _PEERS[device])):
         arguments = ["-m", "benchmarks", *_CASES[device], "--device", device, "--quick"]
-        arguments += ["--rounds", "3", "--peers", *peers, "--output", str(folder / f"{title}.json")]
+        arguments += ["--backend", backend, "--rounds", "3"]
+        arguments += ["--peers", *peers, "--output", str(folder / f"{title}.json")]
         yield run(title, arguments, start + seconds)
 
 
@@ -149,7 +180,10 @@ def speed_table(runs: Sequence[tables.Results]) -> str:
                     f"{card / size:,.0f} {unit} ({how})",
                     f"{rate / card:.0%}",
                 )
-            rows.setdefault((case.name, name), [f"`{case.name}`", CONTENDERS[name].label, *cells])
+            label = CONTENDERS[name].label
+            if "backend" in result and not result["setting"]:
+                label += f", {result['backend']} backend"
+            rows.setdefault((case.name, name), [f"`{case.name}`", label, *cells])
     table = markdown_table([header, *sorted(rows.values(), key=lambda row: row[0])])
     notes = [*shapes.values(), *([f"- {_PUBLISHED}"] if "logprobs" in shapes else [])]
     return "\n".join(["Forward and backward together.", "", table, "", *notes])
@@ -162,11 +196,11 @@ def report(steps: Sequence[Step], runs: Sequence[tables.Results]) -> str:
     if runs:
         parts += ["## Speed", tables.machine(runs[0]), speed_table(runs)]
     for step in steps:
-        lines = step.output.splitlines()
-        if len(lines) > _LOG_LINES:
-            half = _LOG_LINES // 2
-            lines[half:-half] = [f"[{len(lines) - _LOG_LINES} lines are left out]"]
-        parts += [f"## {step.title}", "\n".join(["````", f"$ {step.command}", *lines, "````"])]
+        log, half = step.output, _LOG_CHARACTERS // 2
+        if (extra := len(log) - _LOG_CHARACTERS) > 0:
+            log = f"{log[:half]}\n[{extra:,} characters are left out]\n{log[-half:]}"
+        command = f"$ {step.command}\n" if step.command else ""
+        parts += [f"## {step.title}", f"````\n{command}{log}\n````"]
     return "\n\n".join(parts) + "\n"
 
 
@@ -205,7 +239,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             for process in list(_running):
                 _stop(process)
     print(f"The report is {output}.")
-    return int(any(step.verdict != "ok" and step.title != "Peers" for step in steps))
+    verdicts = {step.verdict for step in steps if step.title != "Peers"}
+    return int(not verdicts <= {"ok", "skipped"})
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ from unittest import mock
 import torch
 
 from benchmarks.cases import Case, Inputs, make_inputs
-from benchmarks.contenders import CONTENDERS, Loss, is_peer
+from benchmarks.contenders import CONTENDERS, Loss, backend_of, is_peer
 from benchmarks.limits import float32_is_faster
 from benchmarks.meters import MIB, PeakMemory, seconds
 from fastalign import kept_share
@@ -34,7 +34,8 @@ class _Runner:
     """A contender at its best setting, inside its own process."""
 
     def __init__(self, name: str, case: Case, device: str, quick: bool, widened: bool) -> None:
-        warnings.simplefilter("ignore")
+        if is_peer(name):
+            warnings.simplefilter("ignore")
         # Real logits give subnormal probabilities, which can halve a peer's speed on Intel. This
         # comes first, since torch's threads inherit the setting when they start.
         torch.set_flush_denormal(is_peer(name))
@@ -55,6 +56,8 @@ class _Runner:
             extra = max(peak.bytes - sum(leaf.nbytes for leaf in self.inputs.leaves), 0)
             report = {"setting": setting, "widened": widened, "extra_mib": extra / MIB}
             report["kept_share"] = kept_share()
+            if not is_peer(name):
+                report["backend"] = backend_of(case, device, setting)
             trials.append((time, self.loss, report, _fingerprint(self.value, self.inputs)))
             self.clear()
         self.first_time, self.loss, self.report, self.fingerprint = min(trials, key=lambda t: t[0])

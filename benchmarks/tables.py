@@ -58,6 +58,8 @@ def contenders(entry: Results) -> str:
         time, choices = result["seconds"], (result["setting"], result["widened"] and "in float32")
         if result.get("kept_share") is not None:
             choices = (f"keeps {result['kept_share']:.1%}", "")
+        if "backend" in result and not result["setting"]:
+            choices = (f"{result['backend']} backend", choices[0])
         setting = ", ".join(str(choice) for choice in choices if choice)
         memory = f"{result['extra_mib']:,.0f} MiB"
         rows.append(

@@ -11,8 +11,9 @@ import pytest
 import torch
 
 from benchmarks import cases, gpu_check
+from benchmarks.contenders import CONTENDERS
 from tests import conftest
-from tests.targets import Target
+from tests.targets import Target, all_targets
 
 GPU_CASES = {case.name: case for case in cases.groups("cuda")["main"]}
 
@@ -74,7 +75,7 @@ def test_a_step_that_hangs_is_stopped_with_its_children(tmp_path, monkeypatch):
 @pytest.fixture
 def commands(monkeypatch, tmp_path):
     """A card that is only pretended. Commands are recorded, and given the verdicts asked for."""
-    seen = SimpleNamespace(arguments={}, deadlines={}, verdicts={})
+    seen = SimpleNamespace(arguments={}, deadlines={}, verdicts={}, refusals={})
 
     def run(title, arguments, deadline):
         seen.arguments[title], seen.deadlines[title] = arguments, deadline
@@ -86,15 +87,19 @@ def commands(monkeypatch, tmp_path):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     card = SimpleNamespace(total_memory=80 << 30)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+    monkeypatch.setattr(gpu_check.registry, "find", lambda name, *_: seen.refusals.get(name))
     monkeypatch.chdir(tmp_path)
     return seen
 
 
-def test_one_report_in_under_eight_minutes(commands):
+def test_one_report_in_under_ten_minutes(commands):
     assert gpu_check.main([]) == 0
-    assert max(commands.deadlines.values()) < time.monotonic() + 8 * 60 - 20
+    assert max(commands.deadlines.values()) < time.monotonic() + 10 * 60 - 30
     assert "--device=cuda" in commands.arguments["Suite"]
-    paths = [x for x in commands.arguments["Suite"] if x.startswith("tests/")]
+    paths = [x for each in commands.arguments.values() for x in each if x.startswith("tests/")]
+    assert {"tests/suite", "tests/gpu", "tests/backends/triton/test_kernels.py"} < set(paths)
+    assert "benchmarks.estimate.measure" in commands.arguments["Beside the estimates"]
+    assert {"triton", "trl"} < set(commands.arguments["Peers"])
     assert all((gpu_check.ROOT / path).exists() for path in paths)
     assert set(commands.arguments["Peers"][2:5]) < set(GPU_CASES)
     assert os.listdir() == ["gpu-report.md"]
@@ -107,7 +112,38 @@ def test_one_report_in_under_eight_minutes(commands):
 def test_only_the_peers_may_run_out_of_time(commands, title, status):
     commands.verdicts[title] = "out of time"
     assert gpu_check.main([]) == status
-    assert len(commands.arguments) == 6
+    assert list(commands.arguments)[-1] == "Peers"
+
+
+def test_a_card_that_triton_refuses_is_timed_on_the_next_backend(commands):
+    commands.refusals["triton"] = "it is too old"
+    assert gpu_check.main([]) == 0
+    assert "--backend cuda" in " ".join(commands.arguments["Benchmark"])
+    assert "triton: it is too old" in Path("gpu-report.md").read_text()
+
+
+def test_the_longest_report_fits_a_github_issue(commands):
+    gpu_check.main([])
+    log = "first" + "x" * 10**6 + "last"
+    steps = [gpu_check.Step(title, "FAILED", 1, "y" * 200, log) for title in commands.arguments]
+    report = gpu_check.report(steps, [results(**dict.fromkeys(CONTENDERS, timed(1)))])
+    assert len(report) < 65_536
+    assert report.count("first") == report.count("last") == len(steps)
+
+
+@pytest.mark.parametrize("refusal", ["it is too old", None])
+def test_a_card_that_a_backend_refuses_skips(monkeypatch, refusal):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
+    found = {target.id: target for target in all_targets.__wrapped__()}
+    monkeypatch.setattr(gpu_check.registry.load("triton"), "refusal", lambda _: refusal)
+    reason = None
+    try:
+        with found["triton-gpu"].activate():
+            pass
+    except pytest.skip.Exception as skipped:
+        reason = skipped.msg
+    assert reason == (refusal and f"the triton backend cannot run here: {refusal}")
 
 
 def test_an_earlier_report_is_kept(commands):

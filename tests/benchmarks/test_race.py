@@ -7,7 +7,8 @@ import torch
 
 from benchmarks import limits, race
 from benchmarks.cases import Case, make_inputs
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS, backend_of
+from fastalign.backends import registry
 
 DPO = Case("small", "dpo", 4, 8, 0.5, 16, 100, "float32")
 CASES = [DPO, replace(DPO, loss="grpo"), replace(DPO, loss="logprobs"), replace(DPO, hidden=0)]
@@ -49,6 +50,15 @@ def test_a_race_reports_each_contender_or_its_error():
     results = race.race(DPO, ["fastalign", "naive", "flash-attn"], "cpu", rounds=2)
     assert [len(results[name]["samples"]) for name in ("fastalign", "naive")] == [3, 3]
     assert list(results["flash-attn"]) == ["error"]
+    assert [results[name].get("backend") for name in ("fastalign", "naive")] == ["cpu", None]
+
+
+@pytest.mark.parametrize("name", ["fastalign", "fastalign-shortlist", "fastalign-auto"])
+def test_a_backend_that_cannot_run_is_an_error_and_no_fallback(name, monkeypatch):
+    monkeypatch.setattr(registry.load("cpu"), "refusal", lambda _: "it is broken")
+    with pytest.raises(RuntimeError, match="backend='cpu' cannot run here: it is broken"):
+        fingerprint(name, DPO)
+    assert backend_of(DPO, "cuda") == "triton"
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,7 @@
-"""Tests that need a card. Each runs on the `triton` and the `cuda` backend."""
+"""Tests for a card. Each runs on the `triton` and the `cuda` backend.
+
+Without a card, a module that sets `REHEARSES` runs on the CPU, at sizes of its own choosing.
+"""
 
 import pytest
 
@@ -13,12 +16,15 @@ def pytest_generate_tests(metafunc):
         if target.device == "cuda" and target.backend != "torch"
         if not asked or target.id in asked
     ]
+    if not found and getattr(metafunc.module, "REHEARSES", False):
+        stand_ins = [target for target in all_targets() if target.id in (asked or ["torch"])]
+        found = [pytest.param(target, id=f"rehearsal-{target.id}") for target in stand_ins]
     absent = pytest.param(None, id="no-gpu", marks=pytest.mark.skip(reason="needs a GPU"))
     metafunc.parametrize("card", found or [absent], indirect=True)
 
 
 @pytest.fixture
 def card(request):
-    """A `Target` on the current GPU."""
+    """A `Target` on the current GPU, or on the CPU in a rehearsal."""
     with request.param.activate():
         yield request.param

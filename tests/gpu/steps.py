@@ -1,9 +1,11 @@
 """One training step of each fused kind, as a function of a case's tensors."""
 
+from dataclasses import replace
+
 import torch
 
 import fastalign as fa
-from tests.suite.cases import build, peaked
+from tests.suite.cases import assert_gradients, assert_values, build, peaked
 
 
 def make_case(target, form):
@@ -40,6 +42,18 @@ def step(loss_of, case):
     """The loss, its metrics and its gradients, in one list."""
     loss, metrics = loss_of(case)
     return [loss.detach(), *metrics.values(), *torch.autograd.grad(loss, case.leaves)]
+
+
+def assert_as_float64(case):
+    """Like the suite's comparison, but on the card, where this much float64 takes no time."""
+    tensors = tuple(x.detach().double().requires_grad_(x.requires_grad) for x in case.tensors)
+    exact = replace(case, tensors=tensors)
+    upstream = torch.randn(case.labels.shape)
+    found, wanted = case.stats(), exact.naive()
+    assert_values(found.logprobs, wanted.logprobs.detach().cpu())
+    assert_values(found.entropy, wanted.entropy.detach().cpu())
+    gradients = [gradient.cpu() for gradient in exact.gradients(wanted.logprobs, upstream)]
+    assert_gradients(case.gradients(found.logprobs, upstream), gradients)
 
 
 def assert_same_bits(found, expected):

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fastalign as fa
+from tests.gpu.steps import assert_as_float64
 from tests.suite.cases import GRADIENT_ERROR, HEAD_FORMS, Case, assert_gradients, assert_values
 
 ROWS, VOCABULARY = 16_385, 131_073  # more than 2³¹ elements, in rows of every alignment
@@ -17,18 +18,6 @@ def need_memory(gibibytes):
 
 def normal(*shape, deviation=1.0):
     return torch.empty(shape, dtype=torch.bfloat16, device="cuda").normal_(0, deviation)
-
-
-def assert_as_float64(case):
-    """Like the suite's comparison, but on the card, where this much float64 takes no time."""
-    tensors = tuple(x.detach().double().requires_grad_(x.requires_grad) for x in case.tensors)
-    exact = Case(tensors, case.labels)
-    upstream = torch.randn(case.labels.shape)
-    found, wanted = case.stats(), exact.naive()
-    assert_values(found.logprobs, wanted.logprobs.detach().cpu())
-    assert_values(found.entropy, wanted.entropy.detach().cpu())
-    gradients = [gradient.cpu() for gradient in exact.gradients(wanted.logprobs, upstream)]
-    assert_gradients(case.gradients(found.logprobs, upstream), gradients)
 
 
 @pytest.mark.parametrize("inplace", [False, True], ids=["fresh", "in_place"])
@@ -71,7 +60,7 @@ def test_a_head_past_32_bits(card):
 
 
 @pytest.mark.parametrize("form", HEAD_FORMS)
-@pytest.mark.parametrize("size", [896, 4096])
+@pytest.mark.parametrize("size", [896, 4096, 8192])
 def test_a_head_of_real_size(card, form, size):
     need_memory(12)
     hidden = normal(1201, size).requires_grad_()

@@ -1,0 +1,121 @@
+"""Heads of real widths, whose matmuls go round the pipeline's stages many times."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+import fastalign as fa
+from fastalign.backends import registry
+from tests.gpu.steps import assert_as_float64, assert_same_bits
+from tests.suite.cases import FORMS, Case, assert_gradients, assert_values, relative_error
+
+REHEARSES = True
+
+KINDS = {
+    "bfloat16": (torch.bfloat16, {}),
+    "float16": (torch.float16, {}),
+    "softcap": (torch.bfloat16, {"softcap": 30.0}),
+}
+
+
+def text_like(card, size, dtype=torch.bfloat16, *, frozen=False, **head):
+    """As in text, a few entries are likely everywhere. A rehearsal takes far smaller sizes."""
+    tokens, vocabulary = 333, 20_011
+    if card.device == "cpu":
+        tokens, size, vocabulary = 21, size // 112, 301
+    hidden = torch.randn(tokens, size, device=card.device)
+    weight = torch.randn(vocabulary, size, device=card.device) * (1.5 / size**0.5)
+    ranks = torch.randperm(vocabulary, device=card.device) + 1
+    hidden[:, 0], weight[:, 0] = 1, 8 - 1.8 * ranks.log()
+    labels = (hidden @ weight.T / 1.5).softmax(1).multinomial(1)[:, 0]
+    labels[1::7] = -100
+    tensors = hidden.to(dtype).requires_grad_(), weight.to(dtype).requires_grad_(not frozen)
+    return Case(tensors, labels, head, {"backend": card.backend})
+
+
+def offers(card, case):
+    """The ways in which the backend can multiply this head. Only `triton` has several."""
+    if card.backend != "triton":
+        return [""]
+    hidden = case.tensors[0]
+    tiling = registry.load("triton").tiling(hidden.device)
+    return list(tiling.offers(hidden.dtype, hidden.shape[1], "softcap" in case.head))
+
+
+@pytest.mark.parametrize(
+    ("size", "kind"),
+    [
+        (896, "bfloat16"),
+        (4096, "bfloat16"),
+        (8192, "bfloat16"),
+        (4096, "float16"),
+        (4096, "softcap"),
+    ],
+)
+def test_every_offered_tile(card, size, kind, monkeypatch):
+    """The cache holds only some tokens, so that backward both rescales and recomputes."""
+    dtype, head = KINDS[kind]
+    case = text_like(card, size, dtype, **head)
+    case.head["cache_bytes"] = len(case.labels) // 2 * len(case.tensors[1]) * dtype.itemsize
+    failures = []
+    for offer in offers(card, case):
+        monkeypatch.setenv("FASTALIGN_TILE", offer)
+        try:
+            assert_as_float64(case)
+        except Exception as error:  # the report should say which of them work
+            failures.append(f"{offer}: {error!r}")
+    assert not failures, "\n".join(failures)
+
+
+@pytest.mark.parametrize("frozen", [False, True], ids=["trains", "frozen"])
+@pytest.mark.parametrize("size", [896, 4096])
+def test_the_shortlist(card, size, frozen):
+    """Forward keeps its bits, a draw is near the exact gradient, and the draws' mean is nearer."""
+    noise, draws = 0.05, 16
+    case = text_like(card, size, frozen=frozen)
+    noisy, upstream = replace(case, head={"grad_noise": noise}), torch.randn(case.labels.shape)
+    logprobs = noisy.logprobs()
+    assert_same_bits(logprobs, case.logprobs())
+    exact = case.exact()
+    wanted = exact.gradients(exact.naive().logprobs, upstream)
+
+    sums = [torch.zeros_like(leaf, dtype=torch.float32) for leaf in case.leaves]
+    for seed in range(draws):
+        torch.manual_seed(seed)
+        found = noisy.gradients(logprobs, upstream)
+        assert 0 < fa.kept_share() < 0.7
+        for total, gradient in zip(sums, found, strict=True):
+            total += gradient
+    for last, total, gradient in zip(found, sums, wanted, strict=True):
+        assert relative_error(last, gradient) < 3 * noise
+        assert relative_error(total / draws, gradient) < 3 * noise / draws**0.5
+
+
+@pytest.mark.parametrize("form", [form for form in FORMS if form != "uncached"])
+def test_compiled_with_cuda_graphs(card, form):
+    """The first steps warm up and record, and the later ones replay, each with other live rows."""
+    case = text_like(card, 896, frozen=form == "frozen")
+    if form == "logits":
+        hidden, weight = case.tensors
+        case = replace(case, tensors=((hidden @ weight.T).detach().requires_grad_(),))
+
+    def loss(first, labels):
+        source = first * 2  # work on either side, for the graphs to hold
+        if form != "logits":
+            source = fa.LazyLogits(source, case.tensors[1])
+        return fa.token_logprobs(source, labels, backend=card.backend).mean()
+
+    torch.compiler.reset()
+    options = {"mode": "reduce-overhead"} if card.device == "cuda" else {"backend": "aot_eager"}
+    compiled = torch.compile(loss, fullgraph=True, **options)
+    for step in range(4):
+        labels = case.labels.roll(step)
+        labels[:step] = -100
+        torch.compiler.cudagraph_mark_step_begin()
+        value = compiled(case.tensors[0], labels)
+        found = [x.clone() for x in (value.detach(), *torch.autograd.grad(value, case.leaves))]
+        value = loss(case.tensors[0], labels)
+        assert_values(found[0], value.detach().cpu())
+        wanted = torch.autograd.grad(value, case.leaves)
+        assert_gradients(found[1:], [gradient.cpu().double() for gradient in wanted])

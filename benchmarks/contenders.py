@@ -16,6 +16,7 @@ import fastalign as fa
 from benchmarks.cases import Case, Inputs
 
 BETA, EPSILON = 0.1, 0.2
+OWN_BACKENDS = {"cpu": "cpu", "cuda": "triton"}
 
 Loss = Callable[[], Tensor]
 #: From `[n, H]` (or logits), the weight (or None) and `[n]` labels to `[n]` log-probs.
@@ -60,7 +61,7 @@ def is_peer(name: str) -> bool:
 
 def backend_of(case: Case, device: str, setting: str | None = None) -> str:
     """Never "auto", which could fall back and have another backend timed under this one's name."""
-    return setting or case.backend or {"cpu": "cpu", "cuda": "triton"}[device]
+    return setting or case.backend or OWN_BACKENDS[device]
 
 
 def _fastalign(case: Case, inputs: Inputs, setting: str | None, **head: Any) -> Loss:

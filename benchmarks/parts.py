@@ -11,6 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastalign as fa
 from benchmarks.cases import Case, make_inputs
+from benchmarks.contenders import OWN_BACKENDS
 from benchmarks.meters import seconds
 
 _SHAPES = ((8, 256), (64, 4096))
@@ -42,7 +43,8 @@ def _least(
 
 
 def _step(loss: Callable[..., fa.LossOutput], logprobs: torch.Tensor, fused: bool) -> None:
-    torch.autograd.grad(loss(logprobs, backend="auto" if fused else "torch").loss, logprobs)
+    backend = OWN_BACKENDS[logprobs.device.type] if fused else "torch"
+    torch.autograd.grad(loss(logprobs, backend=backend).loss, logprobs)
 
 
 def measure_epilogues(device: str) -> list[dict[str, Any]]:

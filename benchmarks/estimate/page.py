@@ -21,13 +21,14 @@ def milliseconds(seconds: float) -> str:
 
 
 def times(card: Card, found: dict[Step, Estimate]) -> str:
-    rows = [[_STEP, "Estimate, ms", "Whole logits: estimate, ms", "Ratio", "Goal, ms"]]
+    rows = [[_STEP, "Tile", "Estimate, ms", "Whole logits: estimate, ms", "Ratio", "Goal, ms"]]
     for step, ours in found.items():
         theirs = steps.whole_logits(step, card).seconds
         goal = step.goal or 0
         met = "met" if ours.seconds * 1e3 <= goal else "missed"
         cells = milliseconds(ours.seconds), milliseconds(theirs), f"{ours.seconds / theirs:.2f}"
-        rows.append([step.describe(), *cells, f"{goal:g}, {met}"])
+        tile = steps.fastest_offer(card, step.hidden) if step.hidden else ""
+        rows.append([step.describe(), tile, *cells, f"{goal:g}, {met}"])
     return markdown_table([row if card is H100 else row[:-1] for row in rows])
 
 

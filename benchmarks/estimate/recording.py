@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import os
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -15,7 +17,8 @@ from torch.utils._pytree import tree_leaves
 from benchmarks.estimate import rates, work
 from benchmarks.estimate.values import Values
 from benchmarks.estimate.work import Work
-from fastalign.backends import blas, registry
+from fastalign.backends import blas, choices, registry
+from fastalign.backends.triton.tiles import Tile, tiling_for
 from fastalign.logprobs.backward import cached, sampling
 
 _EXPLICIT = torch._C.DispatchKey.CompositeExplicitAutograd
@@ -67,27 +70,42 @@ class Recorder(TorchDispatchMode):
         return result
 
 
+def offers(card: rates.Card, size: int) -> dict[str, Tile | None]:
+    """The card's ways to multiply a head of hidden size `size`."""
+    return tiling_for(card.architecture).offers(torch.bfloat16, size, False)
+
+
 @contextlib.contextmanager
-def pretending(card: rates.Card, recorder: Recorder) -> Iterator[None]:
-    """Inside, meta tensors stand for those on `card`, and nothing is compiled or launched."""
+def pretending(
+    card: rates.Card, offer: str, size: int, kept_share: float, recorder: Recorder
+) -> Iterator[None]:
+    """Inside, meta tensors stand for those on `card`, and nothing is compiled or launched.
+
+    Args:
+        offer: One of `offers(card, size)`, for a head of hidden size `size`.
+    """
     from triton.runtime.jit import JITFunction
 
-    from fastalign.backends.triton.tiles import tiling_for
+    tile, launched = offers(card, size)[offer], Counter[str]()
 
     def launch(kernel: Any, *args: Any, grid: tuple[int, ...], **kwargs: Any) -> None:
         arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
-        recorder.schedule.append(work.of_launch(kernel.__name__, grid, arguments))
+        name = kernel.__name__
+        arguments |= {"earlier": launched[name], "resident": tile.resident if tile else 1}
+        recorder.schedule.append(work.of_launch(name, grid, arguments))
+        launched[name] += 1
 
     def draw(odds: Tensor, *args: Any, real: Any = sampling.draw) -> Tensor:
         """The real operations, but with the assumed share as their result."""
         kept = real(odds, *args)
         with _disable_current_modes():
-            recorder.values.give(odds, torch.tensor(rates.KEPT_SHARE))
+            recorder.values.give(odds, torch.tensor(kept_share))
             chance = torch.rand(kept.shape, generator=torch.Generator().manual_seed(0))
-            return recorder.values.give(kept, chance < rates.KEPT_SHARE)
+            return recorder.values.give(kept, chance < kept_share)
 
     backend = registry.load("triton")
     with (
+        mock.patch.dict(os.environ, {choices.PIN: offer}),
         mock.patch.object(JITFunction, "run", launch),
         mock.patch.object(backend, "refusal", lambda _: None),
         mock.patch.object(backend, "tiling", lambda _: tiling_for(card.architecture)),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +10,8 @@ from torch import Tensor
 
 import fastalign as fa
 from benchmarks.estimate import work
-from benchmarks.estimate.rates import Card
-from benchmarks.estimate.recording import Recorder, pretending
+from benchmarks.estimate.rates import KEPT_SHARE, Card
+from benchmarks.estimate.recording import Recorder, offers, pretending
 from benchmarks.estimate.timeline import Estimate, estimate
 from benchmarks.estimate.work import Work
 
@@ -60,8 +61,8 @@ def _meta(*shape: int) -> Tensor:
     return torch.empty(shape, dtype=torch.bfloat16, device="meta")
 
 
-def record(step: Step, card: Card) -> list[Work]:
-    """What the `triton` backend does for `step`."""
+def record(step: Step, card: Card, offer: str, kept_share: float = KEPT_SHARE) -> list[Work]:
+    """What the `triton` backend does for `step`, when it multiplies in the way called `offer`."""
     recorder = Recorder()
     labels = recorder.known(torch.arange(step.tokens)[None] * 7919 % step.vocabulary)
     upstream = recorder.known(torch.ones(1, step.tokens))
@@ -70,7 +71,7 @@ def record(step: Step, card: Card) -> list[Work]:
     if step.hidden and not step.frozen:
         leaves.append(weight.requires_grad_())
     head: dict[str, Any] = {"cache_bytes": step.cache_bytes, "grad_noise": step.grad_noise}
-    with pretending(card, recorder):
+    with pretending(card, offer, step.hidden, kept_share, recorder):
         recorder.schedule.append(_PASS)
         source = fa.LazyLogits(leaves[0], weight, **head) if step.hidden else leaves[0]
         logprobs = fa.token_logprobs(source, labels, backend="triton")
@@ -79,8 +80,17 @@ def record(step: Step, card: Card) -> list[Work]:
     return recorder.schedule
 
 
-def fastalign(step: Step, card: Card) -> Estimate:
-    return estimate(record(step, card), card)
+@functools.cache
+def fastest_offer(card: Card, size: int) -> str:
+    """As on a card, one choice serves a head at every batch size, and a sample decides it."""
+    names, sample = list(offers(card, size)), Step(4096, size, 32_768)
+    if not size:
+        return names[0]
+    return min(names, key=lambda name: estimate(record(sample, card, name), card).busy_seconds)
+
+
+def fastalign(step: Step, card: Card, kept_share: float = KEPT_SHARE) -> Estimate:
+    return estimate(record(step, card, fastest_offer(card, step.hidden), kept_share), card)
 
 
 def whole_logits(step: Step, card: Card) -> Estimate:

@@ -44,10 +44,14 @@ def _on_card(work: Work, card: Card) -> dict[str, float]:
     # With fewer tiles than multiprocessors, the rest stand idle.
     used = min(work.tiles or card.multiprocessors, card.multiprocessors)
     multiplying = work.flops / card.flops * card.multiprocessors / used
+    multiplying /= rates.TILE_RATE[work.tile_logits] if work.tiles else 1
     issuing = work.instructions / (rates.WARP_INSTRUCTIONS_PER_CYCLE * card.clock)
+    epilogues = (issuing + work.tiles * rates.PIPELINE_FILL) / used
+    if work.overlaps:  # all but each multiprocessor's last, as far as there is a matmul to hide it
+        epilogues = max(epilogues * used / work.tiles, epilogues - multiplying)
     return parts | {
         "multiplying": max(multiplying, moving),
-        "epilogues": (issuing + work.tiles * rates.PIPELINE_FILL) / used,
+        "epilogues": epilogues,
         "matmuls' float32 results": work.serial_bytes / card.bytes,
     }
 

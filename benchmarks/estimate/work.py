@@ -21,6 +21,7 @@ class Work(NamedTuple):
         bytes: Moved while it multiplies.
         serial_bytes: Moved while it does not: a matmul's float32 result.
         tiles: The programs of a Triton matmul.
+        overlaps: Whether two of them share a multiprocessor.
         instructions: Of all those programs' epilogues, counted once for each warp.
     """
 
@@ -32,6 +33,8 @@ class Work(NamedTuple):
     kernels: int = 0
     descriptors: int = 0
     tiles: int = 0
+    tile_logits: int = 0
+    overlaps: bool = False
     instructions: float = 0
 
 
@@ -94,34 +97,32 @@ def _is_pointwise(name: str) -> bool:
 Counts = dict[str, Any]
 _PIECE = 128
 
-#: A thread's instructions after the matmul, for each logit that it holds.
-EPILOGUE = {"measure_tiles": 2200 / 128, "recompute_tiles": 2200 / 128}
 
-
-def _multiplied(name: str, a: SimpleNamespace, tokens: int, stored: float) -> Counts:
-    """Whole tiles are multiplied, also where they hang over an edge."""
-    size, logits = a.MATMUL.size, a.programs * a.MATMUL.tokens * a.MATMUL.columns
+def _over_region(name: str, a: SimpleNamespace, stored: float) -> Counts:
+    """A kernel over products, which stores `stored` bytes for each."""
+    tokens, columns, matmul = a.to_token - a.from_token, a.to_column - a.from_column, a.MATMUL
+    if a.right is None:  # BLAS has written them
+        return {"bytes": (4 + stored) * tokens * columns}
+    logits = a.programs * matmul.tokens * matmul.columns  # a tile at an edge is multiplied whole
     return {
-        "flops": 2 * logits * size,
-        "bytes": 2 * (tokens + a.width) * size + stored,
+        "flops": 2 * logits * matmul.size,
+        "bytes": 2 * (tokens + columns) * matmul.size + stored * tokens * columns,
         "tiles": a.programs,
-        "instructions": EPILOGUE[name] * logits / 32,
-        "descriptors": 2 * a.MATMUL.descriptors,
+        "tile_logits": matmul.tokens * matmul.columns,
+        "overlaps": a.resident > 1,
+        "instructions": rates.EPILOGUE[name] * logits / 32,
+        "descriptors": 2 * matmul.descriptors,
     }
 
 
-def _parts(count: int, pieces: int, extras: int, parts: Tensor) -> int:
-    return parts.nbytes if extras else 8 * count * pieces
-
-
 def _measure_tiles(a: SimpleNamespace) -> Counts:
-    stored = _parts(a.count, -(-a.width // _PIECE), a.extras, a.parts) + 2 * a.cached * a.width
-    return _multiplied("measure_tiles", a, a.count, stored)
+    cached = min(max((a.cached - a.from_token) / (a.to_token - a.from_token), 0), 1)
+    return _over_region("measure_tiles", a, 8 / _PIECE + cached * (2 + 4 / _PIECE))
 
 
-def _recompute_tiles(a: SimpleNamespace) -> Counts:
-    tokens = a.count - a.cached
-    return _multiplied("recompute_tiles", a, tokens, 2 * tokens * a.width)
+def _scale_rows(a: SimpleNamespace) -> Counts:
+    """It skips a token whose maximum stays. In a random order, slab k raises one in k."""
+    return {"bytes": 2 * a.out.nbytes / (a.earlier + 1) + a.drops.nbytes}
 
 
 def _each_tensor_once(a: SimpleNamespace) -> Counts:
@@ -130,10 +131,9 @@ def _each_tensor_once(a: SimpleNamespace) -> Counts:
 
 _KERNELS: dict[str, Callable[[SimpleNamespace], Counts]] = {
     "measure_tiles": _measure_tiles,
-    "recompute_tiles": _recompute_tiles,
-    "fold_tiles": lambda a: {
-        "bytes": _parts(a.count, a.pieces, a.extras, a.parts) + 2 * a.moments.nbytes
-    },
+    "recompute_tiles": lambda a: _over_region("recompute_tiles", a, 2),
+    "scale_rows": _scale_rows,
+    "fold_tiles": lambda a: {"bytes": 8 * a.count * a.pieces + 2 * a.moments.nbytes},
     "rescale_cache": lambda a: {"bytes": (4 + 4 / _PIECE) * a.cached * a.width},
     "score_logits": _each_tensor_once,
     "differentiate_logits": _each_tensor_once,
@@ -144,7 +144,11 @@ _KERNELS: dict[str, Callable[[SimpleNamespace], Counts]] = {
 
 
 def of_launch(name: str, grid: Sequence[int], arguments: dict[str, Any]) -> Work:
-    """Raises LookupError for a kernel that it does not know."""
+    """Raises LookupError for a kernel that it does not know.
+
+    Beside the kernel's own, `arguments` has `earlier`, the number of its launches so far, and the
+    tile's `resident`.
+    """
     if name not in _KERNELS:
         raise LookupError(f"benchmarks/estimate/work.py does not know the kernel {name}")
     programs = math.prod(grid)

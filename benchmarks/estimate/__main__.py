@@ -6,7 +6,6 @@ import argparse
 
 from benchmarks.estimate import page
 from benchmarks.estimate.rates import CARDS
-from fastalign.backends import registry
 
 
 def main() -> None:
@@ -16,8 +15,6 @@ def main() -> None:
     choice.add_argument("--card", choices=names, help="only this one")
     choice.add_argument("--write", action="store_true", help="update docs/gpu-estimates.md")
     options = parser.parse_args()
-    if isinstance(reason := registry.load("triton"), str):
-        parser.error(f"the triton backend is missing: {reason}")
     cards = tuple(card for card in CARDS if options.card in (None, card.name))
     made = page.tables(cards)
     for card in cards:

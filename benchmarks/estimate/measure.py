@@ -87,12 +87,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     if device == "cuda" and not torch.cuda.is_available():
         parser.error("torch sees no GPU; --device cpu rehearses without one")
     if device == "cuda":
-        card, chosen = this_card(), STEPS
+        card, chosen = this_card(), list(STEPS)
     else:
         print("A rehearsal: the times are this CPU's, so the ratios mean nothing.")
         card = rates.H100
         tiny = (x._replace(tokens=24, hidden=min(x.hidden, 16), vocabulary=999) for x in STEPS)
-        chosen = tuple(dict.fromkeys(step._replace(goal=None) for step in tiny))  # type: ignore[assignment]
+        chosen = list(dict.fromkeys(step._replace(goal=None) for step in tiny))
     print(f"{card.name}: {card.flops / 1e12:,.0f} TFLOP/s, {card.bytes / 1e9:,.0f} GB/s\n")
     rows = [["Tokens, H, V", "Measured, ms", "Estimate, ms", "Ratio"]]
     try:

@@ -33,7 +33,7 @@ PIPELINE_FILL = 1e-6
 #: A multiprocessor can issue four warps' instructions in a cycle, and an epilogue reaches half.
 WARP_INSTRUCTIONS_PER_CYCLE = 2
 #: An epilogue's instructions for each logit that a thread holds.
-EPILOGUE = {"measure_tiles": (1500 + 0.12 * 700) / 128, "recompute_tiles": (1500 + 0.12 * 700) / 128}
+EPILOGUE = dict.fromkeys(("measure_tiles", "recompute_tiles"), (1500 + 0.12 * 700) / 128)
 #: The share of BLAS's rate at which a Triton tile multiplies, by its number of logits.
 TILE_RATE = {128 * 256: 1.0, 128 * 128: 0.9}
 #: The kernels of one sort.

@@ -84,6 +84,8 @@ def pretending(
     Args:
         offer: One of `offers(card, size)`, for a head of hidden size `size`.
     """
+    if isinstance(backend := registry.load("triton"), str):
+        raise ImportError(f"the estimate needs the triton backend, but {backend}")
     from triton.runtime.jit import JITFunction
 
     tile, launched = offers(card, size)[offer], Counter[str]()
@@ -103,7 +105,6 @@ def pretending(
             chance = torch.rand(kept.shape, generator=torch.Generator().manual_seed(0))
             return recorder.values.give(kept, chance < kept_share)
 
-    backend = registry.load("triton")
     with (
         mock.patch.dict(os.environ, {choices.PIN: offer}),
         mock.patch.object(JITFunction, "run", launch),

@@ -33,7 +33,7 @@ class Recorder(TorchDispatchMode):
     """`schedule` is what the host has done, in order."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.schedule: list[Work] = []
         self.values = Values()
 
@@ -108,10 +108,10 @@ def pretending(
     with (
         mock.patch.dict(os.environ, {choices.PIN: offer}),
         mock.patch.object(JITFunction, "run", launch),
-        mock.patch.object(backend, "refusal", lambda _: None),
-        mock.patch.object(backend, "tiling", lambda _: tiling_for(card.architecture)),
-        mock.patch.object(blas, "support", lambda *_: blas.Support.ADDS),
-        mock.patch.object(cached, "free_bytes", lambda _: rates.FREE_SHARE * card.memory),
+        mock.patch.object(backend, "refusal", return_value=None),
+        mock.patch.object(backend, "tiling", return_value=tiling_for(card.architecture)),
+        mock.patch.object(blas, "support", return_value=blas.Support.ADDS),
+        mock.patch.object(cached, "free_bytes", return_value=rates.FREE_SHARE * card.memory),
         mock.patch.object(sampling, "draw", draw),
         recorder,
     ):

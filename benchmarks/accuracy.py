@@ -53,7 +53,11 @@ def measure_accuracy(device: str) -> dict[str, dict[str, float]]:
     inputs = real_model.activations(TOKENS, device)
     exact = exact_results(*inputs)
     scorers = {
-        "fastalign": lambda: lambda h, w, labels: fa.token_logprobs(fa.LazyLogits(h, w), labels),
+        "fastalign": lambda: (
+            lambda h, w, labels: fa.token_logprobs(
+                fa.LazyLogits(h, w), labels, backend=contenders.OWN_BACKENDS[device]
+            )
+        ),
         "naive": lambda: contenders.naive_logprobs,
         "compiled": lambda: contenders.compiled_scorer("cross_entropy"),
         "liger": lambda: _liger_scorer,

@@ -86,7 +86,9 @@ def measure_noting(device: str) -> list[dict[str, Any]]:
         def forward(mode: Any, inputs: Any = inputs, **options: Any) -> None:
             with mode():
                 fa.token_logprobs(
-                    fa.LazyLogits(inputs.hidden, inputs.weight, **options), inputs.labels
+                    fa.LazyLogits(inputs.hidden, inputs.weight, **options),
+                    inputs.labels,
+                    backend=OWN_BACKENDS[device],
                 )
 
         steps = {

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from benchmarks import real_model
+from benchmarks.contenders import OWN_BACKENDS
 from benchmarks.limits import float32_is_faster
 from benchmarks.meters import MIB, PeakMemory
 
@@ -69,7 +70,7 @@ def _train(patched: bool, device: str, dtype: str) -> dict[str, float]:
         trainer.add_callback(Clock())
         trainer.remove_callback(PrinterCallback)
         if patched:
-            trl.patch(trainer)
+            trl.patch(trainer, backend=OWN_BACKENDS[device])
         with PeakMemory(device) as peak:
             loss = trainer.train().training_loss
     steps = [later - earlier for earlier, later in itertools.pairwise(ends)]

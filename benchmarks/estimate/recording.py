@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
@@ -88,14 +87,14 @@ def pretending(
         raise ImportError(f"the estimate needs the triton backend, but {backend}")
     from triton.runtime.jit import JITFunction
 
-    tile, launched = offers(card, size)[offer], Counter[str]()
+    tile = offers(card, size)[offer]
+    previous: dict[str, int] = {}
 
     def launch(kernel: Any, *args: Any, grid: tuple[int, ...], **kwargs: Any) -> None:
         arguments = dict(zip(kernel.arg_names, args, strict=False)) | kwargs
-        name = kernel.__name__
-        arguments |= {"earlier": launched[name], "resident": tile.resident if tile else 1}
-        recorder.schedule.append(work.of_launch(name, grid, arguments))
-        launched[name] += 1
+        more = {"previous": previous, "resident": tile.resident if tile else 1}
+        recorder.schedule.append(work.of_launch(kernel.__name__, grid, arguments | more))
+        previous.update({name: x for name, x in arguments.items() if isinstance(x, int)})
 
     def draw(odds: Tensor, *args: Any, real: Any = sampling.draw) -> Tensor:
         """The real operations, but with the assumed share as their result."""

@@ -122,7 +122,8 @@ def _measure_tiles(a: SimpleNamespace) -> Counts:
 
 def _scale_rows(a: SimpleNamespace) -> Counts:
     """It skips a token whose maximum stays. In a random order, slab k raises one in k."""
-    return {"bytes": 2 * a.out.nbytes / (a.earlier + 1) + a.drops.nbytes}
+    raised = a.previous["width"] / (a.previous["start"] + a.previous["width"])
+    return {"bytes": 2 * a.out.nbytes * raised + a.drops.nbytes}
 
 
 def _each_tensor_once(a: SimpleNamespace) -> Counts:
@@ -146,8 +147,8 @@ _KERNELS: dict[str, Callable[[SimpleNamespace], Counts]] = {
 def of_launch(name: str, grid: Sequence[int], arguments: dict[str, Any]) -> Work:
     """Raises LookupError for a kernel that it does not know.
 
-    Beside the kernel's own, `arguments` has `earlier`, the number of its launches so far, and the
-    tile's `resident`.
+    Beside the kernel's own, `arguments` has the tile's `resident`, and as `previous` the latest
+    value of each number that an earlier launch took.
     """
     if name not in _KERNELS:
         raise LookupError(f"benchmarks/estimate/work.py does not know the kernel {name}")

@@ -32,8 +32,14 @@ KERNEL_START = 2e-6
 PIPELINE_FILL = 1e-6
 #: A multiprocessor can issue four warps' instructions in a cycle, and an epilogue reaches half.
 WARP_INSTRUCTIONS_PER_CYCLE = 2
-#: An epilogue's instructions for each logit that a thread holds.
-EPILOGUE = dict.fromkeys(("measure_tiles", "recompute_tiles"), (1500 + 0.12 * 700) / 128)
+#: The instructions of a thread, which holds 128 logits, after the last multiplication: on the path
+#: that every tile takes, and in each branch. They are from `cuobjdump -sass` of sm_90's 128 × 256.
+EPILOGUE = {
+    "measure_tiles": {"always": 1180, "target": 880, "cache": 400, "squares": 1540},
+    "recompute_tiles": {"always": 1470, "target": 490, "factors": 370},
+}
+#: The share of the pieces of 128 × 128 logits that hold a target, for a vocabulary of 2¹⁷.
+TARGET_SHARE = 0.12
 #: The share of BLAS's rate at which a Triton tile multiplies, by its number of logits.
 TILE_RATE = {128 * 256: 1.0, 128 * 128: 0.9}
 #: The kernels of one sort.

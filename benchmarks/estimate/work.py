@@ -98,11 +98,13 @@ Counts = dict[str, Any]
 _PIECE = 128
 
 
-def _over_region(name: str, a: SimpleNamespace, stored: float) -> Counts:
-    """A kernel over products, which stores `stored` bytes for each."""
+def _over_region(name: str, a: SimpleNamespace, stored: float, **taken: float) -> Counts:
+    """It stores `stored` bytes for each product. `taken` is the share of tiles in each branch."""
     tokens, columns, matmul = a.to_token - a.from_token, a.to_column - a.from_column, a.MATMUL
     if a.right is None:  # BLAS has written them
         return {"bytes": (4 + stored) * tokens * columns}
+    taken |= {"always": 1, "target": rates.TARGET_SHARE}
+    per_thread = sum(length * taken[branch] for branch, length in rates.EPILOGUE[name].items())
     logits = a.programs * matmul.tokens * matmul.columns  # a tile at an edge is multiplied whole
     return {
         "flops": 2 * logits * matmul.size,
@@ -110,14 +112,15 @@ def _over_region(name: str, a: SimpleNamespace, stored: float) -> Counts:
         "tiles": a.programs,
         "tile_logits": matmul.tokens * matmul.columns,
         "overlaps": a.resident > 1,
-        "instructions": rates.EPILOGUE[name] * logits / 32,
+        "instructions": per_thread * logits / (128 * 32),
         "descriptors": 2 * matmul.descriptors,
     }
 
 
 def _measure_tiles(a: SimpleNamespace) -> Counts:
     cached = min(max((a.cached - a.from_token) / (a.to_token - a.from_token), 0), 1)
-    return _over_region("measure_tiles", a, 8 / _PIECE + cached * (2 + 4 / _PIECE))
+    stored = 8 / _PIECE + cached * (2 + 4 / _PIECE)
+    return _over_region("measure_tiles", a, stored, cache=cached, squares=a.has_squares)
 
 
 def _scale_rows(a: SimpleNamespace) -> Counts:
@@ -132,7 +135,7 @@ def _each_tensor_once(a: SimpleNamespace) -> Counts:
 
 _KERNELS: dict[str, Callable[[SimpleNamespace], Counts]] = {
     "measure_tiles": _measure_tiles,
-    "recompute_tiles": lambda a: _over_region("recompute_tiles", a, 2),
+    "recompute_tiles": lambda a: _over_region("recompute_tiles", a, 2, factors=a.has_factors),
     "scale_rows": _scale_rows,
     "fold_tiles": lambda a: {"bytes": 8 * a.count * a.pieces + 2 * a.moments.nbytes},
     "rescale_cache": lambda a: {"bytes": (4 + 4 / _PIECE) * a.cached * a.width},

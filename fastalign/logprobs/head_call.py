@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 
 from fastalign.arguments import check_allocated
-from fastalign.backends.interface import Rows, accumulator_dtype
-from fastalign.backends.per_token import chosen_first as chosen_first
+from fastalign.backends.interface import HeadKind, Rows, accumulator_dtype
 from fastalign.backends.registry import select
 from fastalign.logprobs.lazy import check_head
 from fastalign.logprobs.sharding import Shard
@@ -58,7 +57,8 @@ def start_walk(call: HeadCall, shard: Shard, positions: Tensor | None) -> Walk:
         inverse_temperature = _take(call.inverse_temperature, positions)
     scale, softcap, _ = numbers_of(call)
     rows = Rows(cast_to(hidden, call.dtype), targets, inverse_temperature, scale, softcap)
-    backend = select(call.backend, states.device, call.dtype, "head")
+    kind = HeadKind(states.shape[1], call.bias is not None, softcap != 0)
+    backend = select(call.backend, states.device, call.dtype, "head", kind)
     return Walk(backend, Head(call.weight, call.bias, shard), rows)
 
 

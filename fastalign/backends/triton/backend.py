@@ -24,8 +24,9 @@ from fastalign.backends.preference_epilogue import (
 from fastalign.backends.triton import logits_backward, logits_forward, softmax
 from fastalign.backends.triton.policy_epilogue import policy_epilogue
 from fastalign.backends.triton.preference_epilogue import preference_epilogue
-from fastalign.backends.triton.slabs import TritonSlabKernels
+from fastalign.backends.triton.slabs import slab_kernels
 from fastalign.backends.triton.tiles import CACHE_TILE, Tiling, tiling_for
+from fastalign.backends.triton.tuning import choose_tile
 
 
 @functools.cache
@@ -68,7 +69,7 @@ class TritonBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
             logits_backward.backward(logits, stats, incoming, out, tiling)
 
     def slab_kernels(self, rows: Rows) -> SlabKernels:
-        return TritonSlabKernels(rows, self.tiling(rows.hidden.device))
+        return slab_kernels(rows, choose_tile(rows, self.tiling(rows.hidden.device)))
 
     def finish(self, moments: Tensor, vocabulary: int, extras: bool) -> Stats:
         with gpu.guard(moments.device):

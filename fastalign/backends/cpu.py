@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import importlib
 import os
 from typing import Any
@@ -25,11 +24,6 @@ from fastalign.backends.preference_epilogue import (
     PreferenceEpilogue,
     PreferenceOptions,
 )
-
-
-@functools.cache
-def _refusal(device: torch.device) -> str | None:
-    return None if device.type == "cpu" else f"the tensors are on {device}, not on the CPU"
 
 
 class CpuBackend(Backend, PreferenceEpilogue, PolicyEpilogue, CpuPerToken):
@@ -58,7 +52,7 @@ class CpuBackend(Backend, PreferenceEpilogue, PolicyEpilogue, CpuPerToken):
         return torch.get_num_threads() if os.getpid() == IMPORTING_PROCESS else 1
 
     def refusal(self, device: torch.device) -> str | None:
-        return _refusal(device)
+        return None if device.type == "cpu" else f"the tensors are on {device}, not on the CPU"
 
     def logits_forward(self, logits: Logits, extras: bool) -> Stats:
         stats = Stats.empty(logits.targets.shape[0], logits.values)

@@ -109,7 +109,7 @@ def operator(
             return dispatched(*records)
 
     def directly(records: Sequence[Any]) -> Any:
-        # `function` changes no argument and returns no view of one, so nothing need track its views.
+        # `function` changes no argument and returns no view of one, so views need no tracking.
         with torch._C._AutoDispatchBelowADInplaceOrView():
             return function(*records)
 

@@ -65,11 +65,6 @@ class LiveRows(NamedTuple):
     order: Tensor
     summary: Tensor
 
-    def size(self) -> int:
-        """How many positions are live."""
-        count: int = self.summary.tolist()[0]
-        return count
-
 
 @dataclass
 class Targets:

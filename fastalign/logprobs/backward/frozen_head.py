@@ -14,7 +14,8 @@ from torch import Tensor
 from fastalign.backends import moments as algebra
 from fastalign.backends.hidden_grad import HiddenGradSum
 from fastalign.backends.interface import Coefficient, Moment, Stats
-from fastalign.logprobs.backward.interface import Backward, Upstream, raw_coefficients
+from fastalign.backends.per_token import raw_coefficients
+from fastalign.logprobs.backward.interface import Backward, Upstream
 from fastalign.logprobs.backward.recompute import Recompute
 from fastalign.logprobs.slabs import Gradients, HeadCache, Walk
 

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from fastalign.backends.interface import IGNORED, Incoming, Stats
 from fastalign.backends.per_token import chosen_first, per_token
-from fastalign.backends.per_token import raw_coefficients as raw_coefficients
 from fastalign.logprobs.head_call import HeadCall, check_still_there, start_walk
 from fastalign.logprobs.records import dense
 from fastalign.logprobs.sharding import Shard
@@ -33,25 +32,26 @@ class Upstream:
     def __init__(
         self, call: HeadCall, live: LiveRows, shard: Shard, stats: Stats, incoming: Incoming
     ) -> None:
+        self.call, self.shard, self.needs = call, shard, Needs(*call.needs)
         # Saved-tensor hooks may give any tensor back with other strides.
-        self.call, self.shard, self.stats, self.needs = call, shard, dense(stats), Needs(*call.needs)
+        self.stats, self._order = dense(stats), live.order.contiguous()
         self.logprobs, self.entropy = self._incoming = dense(incoming)
-        self._order, self._live_count = live.order.contiguous(), live.size()
+        self._live_count: int = live.summary.tolist()[0]
         self._steps = per_token(call.backend, stats.logprobs)
         self._all_live = self._live_count == call.targets.shape[0]
         self.active, self._active_count = self._steps.active(
             None if self._all_live else call.targets.contiguous(), self._incoming
         )
 
-    @functools.cached_property
-    def live(self) -> Tensor:
-        """Bool: the positions that forward scored."""
-        return self.call.targets != IGNORED
+    @property
+    def scored(self) -> Tensor:
+        """The position of each of forward's rows."""
+        return self._order[: self._live_count]
 
     @functools.cached_property
     def slots(self) -> Tensor:
         """Which of forward's rows each live position was."""
-        return self._order if self._all_live else self.live.cumsum(0) - 1
+        return self._order if self._all_live else (self.call.targets != IGNORED).cumsum(0) - 1
 
     def sync(self, *counts: Tensor) -> list[int]:
         """Backward's one host sync. Returns the number of active positions, then `counts`, flat."""

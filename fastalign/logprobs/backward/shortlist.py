@@ -18,9 +18,9 @@ from torch.nn.functional import pad
 
 from fastalign.backends import moments as algebra
 from fastalign.backends.interface import Coefficient, Rows, Slab, Squares, Stats, accumulator_dtype
+from fastalign.backends.per_token import chosen_first, raw_coefficients
 from fastalign.logprobs.backward import sampling
-from fastalign.logprobs.backward.interface import Backward, Upstream, raw_coefficients
-from fastalign.logprobs.head_call import chosen_first
+from fastalign.logprobs.backward.interface import Backward, Upstream
 from fastalign.logprobs.slabs import Gradients, Needs, Walk
 
 # Blocks grow with the batch, so that `s` has at most this many rows.
@@ -126,7 +126,7 @@ class Shortlist(Backward):
     def _draw(self, upstream: Upstream, run: int) -> tuple[Tensor, Tensor, Tensor]:
         """Which of forward's rows have a gradient, and each run's `q` and draw for each column."""
         rows, vocabulary = self._rows, self._squares.shape[1]
-        positions = chosen_first(upstream.live)[: len(rows.targets)]
+        positions = upstream.scored
         stats = Stats(*(result.index_select(-1, positions) for result in upstream.stats))
         coefficients = raw_coefficients(rows, stats, upstream.logprobs[positions], None)
         coefficients = coefficients[Coefficient.BASE :] / coefficients[Coefficient.BASE].abs().max()

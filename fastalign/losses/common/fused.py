@@ -2,37 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from fastalign.backends.interface import Backend
 from fastalign.backends.registry import select
-from fastalign.logprobs.operators import Derivative, refuse_second_derivative
+from fastalign.logprobs.operators import refuse_second_derivative
 from fastalign.losses.common.batch import Batch
-
-
-class Chosen(NamedTuple):
-    """The caller's `backend`, as an operator takes it."""
-
-    backend: str
-
-
-class Fused(NamedTuple):
-    """The policy epilogue's summed loss, and the fields of `PolicyResults`. One that it lacks is empty."""
-
-    total: Tensor
-    terms: Tensor
-    by_policy: Tensor
-    by_entropy: Tensor
-    log_weights: Tensor
-
-
-class _Kept(NamedTuple):
-    policy: Tensor
-    by_policy: Tensor
-    by_entropy: Tensor
 
 
 def epilogue_backend(name: str, logprobs: Tensor) -> Backend:
@@ -51,18 +29,6 @@ def can_fuse(batch: Batch, logprobs: Tensor, epilogue: type) -> bool:
     return isinstance(backend, epilogue) and logprobs.numel() > 0
 
 
-def _keep(inputs: Any, options: object, chosen: Chosen, results: Fused) -> list[_Kept]:
-    return [_Kept(inputs.policy, results.by_policy, results.by_entropy)]
-
-
-def _scale(kept: _Kept, grads: Fused) -> dict[str, Tensor | None]:
-    return {
-        name: scaled(derivative, kept.policy, grads.total)
-        for name, derivative in (("policy", kept.by_policy), ("entropy", kept.by_entropy))
-        if derivative.numel() > 0
-    }
-
-
 def scaled(derivative: Tensor, logprobs: Tensor, upstream: Tensor | None) -> Tensor | None:
     """An epilogue's backward: the derivative that its kernel found, times the loss's gradient."""
     if upstream is None:
@@ -70,10 +36,6 @@ def scaled(derivative: Tensor, logprobs: Tensor, upstream: Tensor | None) -> Ten
     if torch.is_grad_enabled():  # create_graph=True
         derivative = _Final.apply(derivative, logprobs)
     return derivative * upstream
-
-
-#: The kernel has found the derivatives already, so backward only scales them.
-SCALED = Derivative(("total",), _keep, _scale)
 
 
 class _Final(torch.autograd.Function):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -19,10 +19,10 @@ from fastalign.backends.policy_epilogue import (
     PolicyTerm,
     Rollouts,
 )
-from fastalign.logprobs.operators import operator
+from fastalign.logprobs.operators import Derivative, operator
 from fastalign.logprobs.records import dense
 from fastalign.losses.common.batch import Batch
-from fastalign.losses.common.fused import SCALED, Chosen, Fused, epilogue_backend
+from fastalign.losses.common.fused import epilogue_backend, scaled
 from fastalign.losses.policy.rollouts import Objective
 from fastalign.objectives import policy as maths
 
@@ -43,6 +43,26 @@ Terms = tuple[Tensor, Tensor, dict[str, Tensor], bool]
 _LEVELS = {"token": int(Level.TOKEN), "sequence": int(Level.MEAN), "sum": int(Level.SUM)}
 
 
+class _Call(NamedTuple):
+    backend: str
+
+
+class _Results(NamedTuple):
+    """The summed loss, and the fields of `PolicyResults`. One that the call lacks is empty."""
+
+    total: Tensor
+    terms: Tensor
+    by_policy: Tensor
+    by_entropy: Tensor
+    log_weights: Tensor
+
+
+class _Kept(NamedTuple):
+    policy: Tensor
+    by_policy: Tensor
+    by_entropy: Tensor
+
+
 def run_fused(batch: Batch, rollouts: Rollouts, objective: Objective) -> Terms:
     """The objective's surrogate must be one of `FUSED`."""
     extra = objective.regularizers
@@ -55,7 +75,7 @@ def run_fused(batch: Batch, rollouts: Rollouts, objective: Objective) -> Terms:
         entropy_coef=extra.entropy_coef,
         **FUSED[objective.kind.function](**objective.options),
     )
-    total, terms, *_, logs = policy_epilogue(rollouts, options, Chosen(batch.targets.backend))
+    total, terms, *_, logs = policy_epilogue(rollouts, options, _Call(batch.targets.backend))
     metrics = {} if options.reshape is None else {"log_weights": logs}
     if objective.kind.function is maths.cispo:
         lengths = terms[PolicyTerm.LENGTH].sum().clamp(min=1)
@@ -63,9 +83,9 @@ def run_fused(batch: Batch, rollouts: Rollouts, objective: Objective) -> Terms:
     return total, terms, metrics, options.form == Form.CLIPPED
 
 
-def _empty(rollouts: Rollouts, options: PolicyOptions, *_: object) -> Fused:
+def _empty(rollouts: Rollouts, options: PolicyOptions, *_: object) -> _Results:
     new, positions = rollouts.policy.new_empty, rollouts.policy.shape
-    return Fused(
+    return _Results(
         total=new(()),
         terms=new((len(PolicyTerm), rollouts.sequence_count)),
         by_policy=new(positions),
@@ -74,8 +94,8 @@ def _empty(rollouts: Rollouts, options: PolicyOptions, *_: object) -> Fused:
     )
 
 
-def _policy_epilogue(rollouts: Rollouts, options: PolicyOptions, chosen: Chosen) -> Fused:
-    kernels = epilogue_backend(chosen.backend, rollouts.policy)
+def _policy_epilogue(rollouts: Rollouts, options: PolicyOptions, call: _Call) -> _Results:
+    kernels = epilogue_backend(call.backend, rollouts.policy)
     assert isinstance(kernels, PolicyEpilogue)
     total, *arrays = results = _empty(rollouts, options)
     out = PolicyResults._make(x if x.numel() else None for x in arrays)
@@ -84,4 +104,18 @@ def _policy_epilogue(rollouts: Rollouts, options: PolicyOptions, chosen: Chosen)
     return results
 
 
-policy_epilogue = operator(_policy_epilogue, fake=_empty, derivative=SCALED)
+def _keep(rollouts: Rollouts, options: object, call: object, results: _Results) -> list[_Kept]:
+    return [_Kept(rollouts.policy, results.by_policy, results.by_entropy)]
+
+
+def _differentiate(kept: _Kept, grads: _Results) -> dict[str, Tensor | None]:
+    return {
+        name: scaled(derivative, kept.policy, grads.total)
+        for name, derivative in (("policy", kept.by_policy), ("entropy", kept.by_entropy))
+        if derivative.numel() > 0
+    }
+
+
+policy_epilogue = operator(
+    _policy_epilogue, fake=_empty, derivative=Derivative(("total",), _keep, _differentiate)
+)

@@ -73,7 +73,7 @@ def pair_terms(
 
 
 def pair_metrics(terms: Tensor, beta: Beta, means: Tensor | None = None) -> dict[str, Tensor]:
-    """The metrics of the `PreferenceTerm` rows, whose `means` may be known. With no pairs they are 0."""
+    """The metrics of the `PreferenceTerm` rows, or of their known `means`. No pairs give 0."""
     if terms.shape[1] == 0:
         terms = terms.new_zeros((terms.shape[0], 1))
     means = terms.mean(1) if means is None else means

@@ -73,7 +73,7 @@ class CpuBackend(Backend, PreferenceEpilogue, PolicyEpilogue, CpuPerToken):
         return stats
 
     def empty_large(self, shape: torch.Size, like: Tensor) -> Tensor:
-        tensor = like.new_empty(shape)
+        tensor = like.new_empty(*shape)
         self._extension.advise_huge_pages(tensor)
         return tensor
 

@@ -30,7 +30,7 @@ class CpuPerToken(PerToken):
 
     def initial_moments(self, hidden: Tensor) -> Tensor:
         count = hidden.shape[0]
-        moments = hidden.new_empty((ROWS, count), dtype=torch.float32)
+        moments = hidden.new_empty(ROWS, count, dtype=torch.float32)
         self._extension.initial_moments(moments, count)
         return moments
 
@@ -43,7 +43,7 @@ class CpuPerToken(PerToken):
     def coefficients(
         self, rows: Rows, stats: Stats, incoming: Incoming, positions: Tensor | None
     ) -> Tensor:
-        out = stats.logprobs.new_empty((_COEFFICIENTS, rows.hidden.shape[0]))
+        out = stats.logprobs.new_empty(_COEFFICIENTS, rows.hidden.shape[0])
         self._extension.coefficients(rows, stats, *incoming, positions, out)
         return out
 

@@ -75,7 +75,7 @@ class Stats(NamedTuple):
         return cls(
             like.new_empty(count, dtype=dtype),
             like.new_empty(count, dtype=dtype),
-            like.new_empty((len(Detail), count), dtype=dtype),
+            like.new_empty(len(Detail), count, dtype=dtype),
         )
 
     def output(self, name: str) -> Tensor:

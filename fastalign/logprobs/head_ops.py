@@ -138,7 +138,7 @@ def _head_forward(call: HeadCall, live: LiveRows, options: _Options) -> _Results
 
 def _scatter(stats: Stats, positions: Tensor, total: int, extras: bool, trains: bool) -> Stats:
     """The results by position. Those that nothing will read stay 0."""
-    out = Stats._make(x.new_zeros((*x.shape[:-1], total)) for x in stats)
+    out = Stats._make(x.new_zeros(*x.shape[:-1], total) for x in stats)
     out.logprobs.index_copy_(0, positions, stats.logprobs)
     if extras or trains:
         out.details.index_copy_(1, positions, stats.details)
@@ -161,10 +161,10 @@ def _head_backward(
     if found.rows is not None and found.rows.shape[0] > 0:
         rows = found.rows if shard.group is None else shard.add_up(found.rows.contiguous())
         if upstream.subset is None:
-            hidden_grad = hidden.new_empty(hidden.shape)
-            hidden_grad.view(rows.shape).copy_(rows)
+            hidden_grad = hidden.new_empty(*hidden.shape)
+            hidden_grad.view_as(rows).copy_(rows)
         else:
-            hidden_grad = hidden.new_zeros(hidden.shape)
+            hidden_grad = hidden.new_zeros(*hidden.shape)
             flat = hidden_grad.view(-1, hidden.shape[-1])
             flat.index_copy_(0, minus(upstream.subset, call.shift), cast_to(rows, hidden.dtype))
     return _complete(call, hidden=hidden_grad, weight=found.weight, bias=found.bias)

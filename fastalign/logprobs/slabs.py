@@ -155,22 +155,20 @@ class HeadCache:
             if buffer.shape[1] < count:  # whole slabs, so that forward walks as with no cache
                 fitting = buffer.numel() // stride // width * width
                 buffer = buffer.view(-1)[: fitting * stride].view(fitting, stride)
-            self._first, self.split = buffer, buffer.shape[0]
+            self._first, self.split = buffer[:, :count], buffer.shape[0]
         if self.split < columns:
-            self._rest = walk.backend.empty_large(
-                torch.Size((columns - self.split, stride)), hidden
-            )
-        self._count = count
-        shape = (-(-columns // self._tile), count)
-        self._maxima = hidden.new_empty(shape, dtype=accumulator_dtype(hidden.dtype))
+            rest = walk.backend.empty_large(torch.Size((columns - self.split, stride)), hidden)
+            self._rest = rest[:, :count]
+        tiles = -(-columns // self._tile)
+        self._maxima = hidden.new_empty(tiles, count, dtype=accumulator_dtype(hidden.dtype))
 
     def of(self, slab: Slab) -> Cache:
         """The part for a slab, which lies on one side of `split`."""
         start, stop = slab.start, slab.start + slab.weight.shape[0]
         maxima = self._maxima[start // self._tile : -(-stop // self._tile)]
         if start < self.split:
-            return Cache(self._first[start:stop, : self._count], maxima)
-        return Cache(self._rest[start - self.split : stop - self.split, : self._count], maxima)
+            return Cache(self._first[start:stop], maxima)
+        return Cache(self._rest[start - self.split : stop - self.split], maxima)
 
 
 def is_transposed(weight: Tensor) -> bool:

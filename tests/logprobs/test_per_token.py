@@ -74,7 +74,6 @@ def test_rows_stay_in_place_unless_misaligned_or_kept(monkeypatch, offset, grad_
     assert (walks[0].rows.hidden.data_ptr() == hidden.data_ptr()) == shared
 
 
-
 @pytest.mark.parametrize("normalizer", [None, 3])
 def test_a_fused_loss_may_be_scaled_in_place(normalizer):
     policy, labels = (-torch.rand(4, 3)).requires_grad_(), torch.zeros(4, 3, dtype=torch.long)

@@ -87,7 +87,7 @@ def _preference_epilogue(pairs: Pairs, options: PreferenceOptions, call: _Call) 
     kernels, pairs = epilogue_backend(call.backend, pairs.policy), dense(pairs)
     assert isinstance(kernels, PreferenceEpilogue)
     by_policy = torch.empty_like(pairs.policy)
-    terms = by_policy.new_empty((_TERMS, pairs.pair_count))
+    terms = by_policy.new_empty(_TERMS, pairs.pair_count)
     kernels.preference_epilogue(pairs, options, (terms, by_policy))
     if call.average:
         loss, means = per_token(call.backend, terms).average_pairs(terms, by_policy)

@@ -10,7 +10,7 @@ from fastalign.backends.cpu import CpuBackend
 from fastalign.backends.interface import IGNORED, Incoming, Rows, Stats
 from fastalign.backends.per_token import PerToken, per_token
 from fastalign.logprobs import head_ops
-from tests.suite.cases import peaked
+from tests.suite.cases import assert_gradients, build, peaked
 
 
 @pytest.fixture
@@ -66,12 +66,24 @@ def test_the_means_of_many_pairs(native):
     ("offset", "grad_noise", "shared"), [(0, 0.0, True), (1, 0.0, False), (0, 0.01, False)]
 )
 def test_rows_stay_in_place_unless_misaligned_or_kept(monkeypatch, offset, grad_noise, shared):
-    values, weight, labels = peaked()
+    values, weight, labels = peaked(live=1)
     hidden = torch.empty(offset + values.numel())[offset:].view(values.shape).copy_(values)
     walks, choose = [], head_ops.choose
     monkeypatch.setattr(head_ops, "choose", lambda *x: walks.append(x[0]) or choose(*x))
     fa.token_logprobs(fa.LazyLogits(hidden, weight.requires_grad_(), grad_noise=grad_noise), labels)
     assert (walks[0].rows.hidden.data_ptr() == hidden.data_ptr()) == shared
+
+
+@pytest.mark.parametrize("form", ["head", "uncached", "frozen"])
+@pytest.mark.parametrize("idle", [0, 3])
+def test_rows_that_stay_in_place_are_only_read(target, form, idle):
+    case = build(target, form, *peaked(live=1), temperature=torch.tensor([0.7, 1.3]))
+    exact, upstream = case.exact(), torch.randn(2, 5)
+    upstream[0, :idle] = 0
+    assert_gradients(
+        case.gradients(case.logprobs(), upstream), exact.gradients(exact.naive().logprobs, upstream)
+    )
+    assert all(map(torch.equal, case.exact().tensors, exact.tensors))
 
 
 @pytest.mark.parametrize("normalizer", [None, 3])

@@ -11,12 +11,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastalign as fa
 
-#: At most so many of torch's operations and of our own, on the cpu backend and on a card.
+#: By start and live positions: torch operations and launches, as docs/benchmarks.md has them.
 BOUNDS = {
-    ("logits", 8): {"cpu": (99, 99), "card": (99, 99)},
-    ("hidden", 8): {"cpu": (99, 99), "card": (99, 99)},
-    ("hidden", 6): {"cpu": (99, 99), "card": (99, 99)},
+    ("logits", 8): {"cpu": (16, 6), "card": (17, 4)},
+    ("hidden", 8): {"cpu": (33, 14), "card": (57, 9)},
+    ("hidden", 6): {"cpu": (49, 14), "card": (78, 9)},
 }
+#: How torch breaks an operation into parts depends on its version.
+SLACK = 2
 
 
 def prepare(start, labels, backend):
@@ -100,5 +102,5 @@ if importlib.util.find_spec("triton") is not None:
 def test_a_step_starts_few_operations(where, start, live):
     operations, launches = COUNTERS[where](start, live)
     most_operations, most_launches = BOUNDS[start, live][where]
-    assert 0 < len(operations) <= most_operations, operations
+    assert 0 < len(operations) <= most_operations + SLACK, operations
     assert 0 < launches <= most_launches

@@ -142,7 +142,8 @@ class BlasSlabKernels(SlabKernels):
         width = max(_fitting(2 * self.count), WIDTH_STEP)
         for first in range(0, len(slab.weight), width):
             columns = slice(first, first + width)
-            piece = Slab(slab.start + first, *(x if x is None else x[columns] for x in slab[1:]))
+            optional = (x if x is None else x[columns] for x in (slab.bias, slab.factors))
+            piece = Slab(slab.start + first, slab.weight[columns], *optional)
             tiles = slice(first // tile, (first + width) // tile)
             yield columns, piece, cache and Cache(cache.values[columns], cache.maxima[tiles])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 
 import torch
@@ -27,6 +28,8 @@ from fastalign.backends.interface import (
 )
 
 _SLAB_WIDTH = 1024
+# `dW` is summed this many tokens at a time, since a CPU's BLAS may take one running sum over all.
+_STRETCH = 2048
 # Logits widened at a time. A CPU wants them in its cache; an accelerator wants few launches.
 _CPU_CHUNK, _ACCELERATOR_CHUNK = 2**19, 2**23
 
@@ -159,7 +162,8 @@ class TorchSlabKernels(SlabKernels):
         out += self._gradient @ slab.weight.to(out.dtype)
 
     def write_weight_grad(self, out: Tensor) -> None:
-        out.copy_(self._gradient.T @ self._hidden)
+        stretches = zip(self._gradient.split(_STRETCH), self._hidden.split(_STRETCH), strict=True)
+        out.copy_(functools.reduce(Tensor.add_, (part.T @ hidden for part, hidden in stretches)))
 
     def write_bias_grad(self, out: Tensor) -> None:
         torch.sum(self._gradient, 0, out=out)

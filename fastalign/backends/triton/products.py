@@ -72,7 +72,7 @@ class Products(ABC):
 
     @abstractmethod
     def backward(self, weight: Tensor, first_token: int) -> Iterator[Region]:
-        """The tokens from `first_token` on, which is a multiple of 8."""
+        """The tokens from `first_token` on, a multiple of 8. With none left, an empty region."""
 
     def grid(self, region: Region) -> tuple[int]:
         tokens = blocks(region.to_token - region.from_token, self.matmul.tokens)
@@ -88,7 +88,7 @@ class FusedProducts(Products):
         tf32 = hidden.dtype == torch.float32
         self.matmul = Matmul(size, tile.tokens, tile.columns, tile.depth, tile.descriptors, tf32)
         self.options = {"num_warps": tile.warps, "num_stages": tile.stages}
-        # A thread has at most 255 anyway. AMD's tiles never come below that, and have no such option.
+        # A thread has at most 255 anyway. AMD has no such option, and its tiles need none.
         if (registers := _REGISTERS // (32 * tile.warps * tile.resident)) < 255:
             self.options["maxnreg"] = registers
         self._hidden = self._operand(hidden, tile.tokens)
@@ -157,6 +157,8 @@ class VendorProducts(Products):
     def backward(self, weight: Tensor, first_token: int) -> Iterator[Region]:
         width, weight = weight.shape[0], _aligned(weight)
         end = self._count + -self._count % 8
+        if first_token == self._count:
+            yield Region(self._buffer, None, first_token, first_token, 0, width)
         for token in range(first_token, self._count, _VENDOR_ELEMENTS // VENDOR_COLUMNS):
             right = self._hidden[token : min(token + _VENDOR_ELEMENTS // VENDOR_COLUMNS, end)].T
             tokens = right.shape[1]

@@ -110,7 +110,7 @@ def measure_tiles(
         below = z - maximum[:, None]
 
         # Registers are scarcer than exponentials. So what needs both `below` and its exponential
-        # takes the exponential again, of the floored value: the compiler would keep an identical one.
+        # takes that again, of the floored value: the compiler would keep an identical one.
         if extras != 0:
             floored = tl.maximum(below, FLOOR)
             more = softmax.sum_each(softmax.terms(floored, exp(floored))[1:], 1)

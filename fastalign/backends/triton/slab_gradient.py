@@ -27,7 +27,6 @@ from fastalign.backends.triton.matmul import (
 )
 from fastalign.backends.triton.softmax import FLOOR, load_rows
 
-
 _AT_TARGET = tl.constexpr(int(Coefficient.TARGET))
 
 
@@ -153,7 +152,7 @@ def recompute_tiles(
 
 @kernel(aligned=("out",))
 def scale_rows(out: tl.tensor, drops: tl.tensor, SIZE: tl.constexpr) -> None:
-    """`out[n, SIZE] *= exp(drops)[:, None]`. Few slabs raise a token's maximum, so most rows stay."""
+    """`out[n, SIZE] *= exp(drops)[:, None]`. Most drops are 0, and their rows are skipped."""
     drop = tl.load(drops + tl.program_id(0))
     if not (drop == 0):  # noqa: SIM201, since Triton's `!=` is false for a NaN
         factor = tl.exp(drop).to(tl.float32)

@@ -41,4 +41,4 @@ def test_refusals(device, amd, capability, reason):
 
 def test_other_cards_get_the_tiles_that_need_least():
     assert tiling_for("sm_89") == tiling_for("sm_120") == tiling_for("sm_86") != tiling_for("sm_90")
-    assert tiling_for("gfx90a") == tiling_for("gfx942")._replace(tf32=None)
+    assert tiling_for("gfx90a") == tiling_for("gfx942")._replace(tf32=())

@@ -9,6 +9,8 @@ import pytest
 import torch
 
 import fastalign as fa
+from fastalign.backends.choices import PIN
+from fastalign.backends.triton.tiles import tiling_for
 from tests.backends.triton.stand_in import CARDS, on_card, resources, stand_in_card, train_head
 from tests.backends.triton.targets import tf32_allowed
 
@@ -102,22 +104,50 @@ def matmul_launches(card):
     return [launch for launch in launches if launch.name in MATMULS]
 
 
-@pytest.mark.parametrize("size", [896, 4096])
-def test_head(card, architecture, size):
+def offers():
+    """Every tile of every architecture. The kernels that follow BLAS need far fewer registers."""
+    for architecture in CARDS:
+        tiling = tiling_for(architecture)
+        for kind in ("half", "capped"):
+            for tile in getattr(tiling, kind):
+                yield pytest.param(
+                    architecture, kind, tile, id=f"{architecture}-{kind}-{tile.name}"
+                )
+    yield pytest.param("sm_90", "half", None, id="sm_90-half-vendor")
+    yield pytest.param("sm_100", "capped", None, id="sm_100-capped-vendor")
+
+
+def assert_resident(launch, tile, architecture):
+    """The programs that are to overlap fit a multiprocessor, which keeps 1 KiB for each."""
+    registers, shared = resources(launch.kernel)[0], launch.kernel.metadata.shared
+    assert tile.resident * tile.warps * 32 * registers <= 2**16
+    assert tile.resident * (shared + 1024) <= CARDS[architecture][1] + 1024
+
+
+@pytest.mark.parametrize(("architecture", "kind", "tile"), offers())
+def test_every_offer(card, architecture, kind, tile, monkeypatch):
+    """A tile that is meant for small heads gets an odd hidden size."""
+    monkeypatch.setenv(PIN, tile.name if tile else "vendor")
+    size = 897 if tile and tile.resident > 1 else 4096
     for vocabulary in VOCABULARIES:
-        train_head(card, 5001, size, vocabulary)
-    assert all(count(TENSOR_CORES[architecture], launch) for launch in matmul_launches(card))
+        head = {"dtype": torch.float16, "bias": on_card(vocabulary, trains=True), "softcap": 30.0}
+        train_head(card, 5001, size, vocabulary, **(head if kind == "capped" else {}))
+    for launch in matmul_launches(card):
+        assert bool(count(TENSOR_CORES[architecture], launch)) == (tile is not None)
+        if tile and architecture.startswith("sm"):
+            assert_resident(launch, tile, architecture)
 
 
-def test_head_with_bias_and_softcap(card, architecture):
-    bias = on_card(VOCABULARIES[0], trains=True)
-    train_head(card, 5001, 4096, len(bias), dtype=torch.float16, bias=bias, softcap=30.0)
-    assert all(count(TENSOR_CORES[architecture], launch) for launch in matmul_launches(card))
+def test_an_odd_hidden_size_in_the_widest_tile(monkeypatch):
+    monkeypatch.setenv(PIN, "128x256")
+    with stand_in_card("sm_90") as card:
+        train_head(card, 5001, 897, VOCABULARIES[0])
+    assert all(count(r"cp\.async\.bulk\.tensor", launch) for launch in matmul_launches(card))
 
 
-def test_float32_head_follows_the_tf32_setting(card):
+def test_float32_goes_to_blas_unless_tf32_is_allowed(card):
     train_head(card, 5001, 896, VOCABULARIES[0], dtype=torch.float32)
-    assert not any(count(TF32, launch) for launch in matmul_launches(card))
+    assert not any("tt.dot" in launch.kernel.asm["ttir"] for launch in matmul_launches(card))
     card.clear()
     with tf32_allowed():
         train_head(card, 5001, 896, VOCABULARIES[0], dtype=torch.float32)

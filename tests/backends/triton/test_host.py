@@ -8,6 +8,7 @@ import torch
 
 import fastalign as fa
 from fastalign.backends import gpu
+from fastalign.backends.choices import PIN
 from tests.backends.triton.stand_in import on_card, stand_in_card, train_head
 
 aten = torch.ops.aten
@@ -95,13 +96,17 @@ def test_dpo_from_hidden_states_syncs_once_each_way(card):
 
 
 @pytest.mark.parametrize(
-    ("count", "frozen", "recomputes", "blas_calls"),
-    [(SIZE, False, 0, 2), (SIZE + 1, False, 1, 2), (SIZE + 1, True, 0, 1)],
-    ids=["cached", "beyond_the_cache", "frozen"],
+    ("count", "frozen", "slabs", "recomputes", "blas_calls"),
+    [
+        (SIZE, False, 2, 0, 2),
+        (SIZE + 1, False, 2, 1, 2),
+        (2**16, False, 7, 1, 2),
+        (3 * 4096, True, 3 * 2, 0, 1),
+    ],
+    ids=["cached", "beyond_the_cache", "large_batch", "frozen"],
 )
-def test_matmuls_for_each_slab(card, count, frozen, recomputes, blas_calls):
+def test_matmuls_for_each_slab(card, count, frozen, slabs, recomputes, blas_calls):
     train_head(card, count, SIZE, VOCABULARY, frozen=frozen)
-    slabs = 4
     for name in ("measure_tiles", "fold_tiles", "rescale_cache"):
         assert card.names.count(name) == slabs
     assert card.names.count("recompute_tiles") == recomputes * slabs
@@ -117,17 +122,32 @@ def test_blas_gets_aligned_operands_for_an_odd_batch_and_vocabulary(card, frozen
         assert all(size * matrix.itemsize % 16 == 0 for size in sizes)
 
 
-def test_a_new_batch_size_or_length_compiles_nothing(card):
+def test_blas_gets_one_shape_in_the_forward_of_any_batch(card, monkeypatch):
+    """It picks its algorithm, and so a token's bits, by the shapes, the strides and the types."""
+    monkeypatch.setenv(PIN, "vendor")
+    for count, options in [(1, {}), (513, {"cache_bytes": 2**40}), (9001, {"grad_noise": 0.01})]:
+        card.answers.append([count, 0, 0])
+        head = on_card(VOCABULARY, SIZE, trains=True)
+        logits = fa.LazyLogits(on_card(count, SIZE, trains=True), head, **options)
+        fa.token_logprobs(logits, on_card(count, dtype=torch.long), backend="triton")
+    calls = products(card)
+    assert len({tuple((x.shape, x.stride(), x.dtype) for x in call) for call in calls}) == 1
+    assert all(x.storage_offset() * x.itemsize % 256 == 0 for call in calls for x in call)
+
+
+@pytest.mark.parametrize("way", ["128x256", "vendor"])
+def test_a_new_batch_size_or_length_compiles_nothing(card, way, monkeypatch):
+    monkeypatch.setenv(PIN, way)
     dpo(4, 32).backward()
     train_head(card, 64, SIZE, VOCABULARY)
     compiled = set(card.compiled)
-    for batch, length in [(2, 1), (6, 17), (16, 16), (64, 2048)]:
+    for batch, length in [(2, 1), (6, 17), (16, 16), (8, 2048)]:
         dpo(batch, length).backward()
         train_head(card, batch * length // 2, SIZE, VOCABULARY)
     assert card.compiled == compiled
 
 
-@pytest.mark.parametrize(("runs", "slabs"), [([1001], 4), ([4096, 4096, 7], 9)])
+@pytest.mark.parametrize(("runs", "slabs"), [([1001], 2), ([4096, 4096, 7], 4)])
 def test_a_shortlist_syncs_once_each_way_and_copies_nothing_from_the_host(card, runs, slabs):
     assert train_shortlist(card, runs, 3001) == 1
     assert card.syncs == 2
@@ -169,9 +189,10 @@ def test_every_launch_is_guarded_by_its_device(card):
     with mock.patch.object(gpu, "guard", guard):
         dpo(4, 9).backward()
         train_head(card, SIZE + 1, SIZE, 1000)
+        train_head(card, 7, SIZE, VOCABULARY, frozen=True)
         logprobs, labels = on_card(4, 9, dtype=torch.float32), on_card(4, 9, dtype=torch.long)
         fa.grpo_loss(logprobs, labels, on_card(4), old_logprobs=logprobs, backend="triton")
-    assert len(set(card.names)) == 9
+    assert len(set(card.names)) == 10
     assert guarded == card.launches
 
 

@@ -13,8 +13,9 @@ import triton.language as tl
 import fastalign as fa
 from fastalign.backends import blas, registry
 from fastalign.backends import moments as algebra
+from fastalign.backends.choices import FIXED, PIN
 from fastalign.backends.interface import Cache, Rows, Slab
-from fastalign.backends.triton import elementary
+from fastalign.backends.triton import backend, elementary, products
 from fastalign.backends.triton.logits_backward import PIECE
 from fastalign.backends.triton.logits_forward import EDGE, SPAN
 from fastalign.backends.triton.tiles import tiling_for
@@ -111,19 +112,79 @@ def test_only_rows_that_matter_are_read(triton_target, interpreter):
     assert rows_read(lambda: case.gradients(logprobs, torch.tensor([1, 0, 1, 1])))[1] == {3}
 
 
-@pytest.mark.parametrize("architecture", ["sm_86", "sm_90", "gfx942"])
-@pytest.mark.parametrize(("size", "softcap"), [(128, None), (72, 9.0)], ids=["plain", "capped"])
-def test_every_tile(triton_target, architecture, size, softcap):
-    """Two blocks of tokens, of which the cache holds only some, and a last tile of one piece."""
-    if triton_target.id != INTERPRETER and architecture != "sm_86":
-        pytest.skip("these tiles need not fit this card")
+def every_tile(target, kind):
+    """A card's own. The interpreter takes every architecture's, but ignores warps and stages."""
+    if target.id != INTERPRETER:
+        return getattr(registry.load("triton").tiling(torch.device(target.device)), kind)
+    tiles = (x for card in ("sm_86", "sm_90", "gfx942") for x in getattr(tiling_for(card), kind))
+    return {(x.tokens, x.columns, x.depth, x.descriptors): x for x in tiles}.values()
+
+
+@pytest.mark.parametrize(
+    ("kind", "dtype", "size", "softcap"),
+    [
+        ("half", torch.bfloat16, 576, None),
+        ("half", torch.float16, 577, None),
+        ("capped", torch.bfloat16, 584, 9.0),
+    ],
+    ids=["plain", "float16", "capped"],
+)
+def test_every_offer(triton_target, kind, dtype, size, softcap):
+    """Two blocks of tokens, of which the cache holds only some, and a last tile of one piece.
+
+    The hidden sizes go twice round every pipeline. One is padded, and one ends within a step.
+    """
     hidden, weight, labels = peaked((140,), size, 300, live=1)
-    options = {"softcap": softcap, "cache_bytes": 20 * 300 * 2, "dtype": torch.bfloat16}
+    labels[:128] %= 128  # so that some whole tiles hold no target
+    options = {"softcap": softcap, "cache_bytes": 20 * 300 * 2, "dtype": dtype}
     case = build(triton_target, "head", hidden, weight, labels, torch.randn(300), **options)
-    with mock.patch.object(
-        registry.load("triton"), "tiling", return_value=tiling_for(architecture)
-    ):
-        assert_matches_float64(case)
+    for tile in (*every_tile(triton_target, kind), None):
+        print(tile)
+        assert tile is None or size > 2 * tile.stages * tile.depth
+        with mock.patch.object(backend, "choose_tile", return_value=tile):
+            assert_matches_float64(case)
+
+
+@pytest.fixture
+def small_blas_calls(monkeypatch):
+    """Blocks of 2,048 columns and 64 tokens, four of which are held at a time."""
+    monkeypatch.setenv(PIN, "vendor")
+    monkeypatch.setattr(products, "VENDOR_COLUMNS", 2048)
+    monkeypatch.setattr(products, "_VENDOR_TOKENS", 64)
+    monkeypatch.setattr(products, "_VENDOR_ELEMENTS", 4 * 2048 * 64)
+    monkeypatch.setattr(blas, "_MAX_WIDTH", 4096)
+
+
+def test_blas_products_in_several_regions(triton_target, small_blas_calls):
+    inputs = peaked((261,), 8, 2048 + 70, live=1)
+    case = build(triton_target, "uncached", *inputs, dtype=torch.bfloat16)
+    assert_matches_float64(case)
+
+
+def test_a_blas_that_rounds_by_shape_gives_the_same_bits_in_any_batch(
+    triton_target, small_blas_calls, monkeypatch
+):
+    def write_product(out, left, right, real=blas.write_product):
+        real(out, left, right)
+        out *= 1 + 2**-20 * (hash(out.shape) % 61)
+
+    monkeypatch.setattr(blas, "write_product", write_product)
+    hidden, weight, labels = peaked((70,), 8, 2048 + 70, live=1)
+    whole = build(triton_target, "head", hidden, weight, labels, dtype=torch.bfloat16).logprobs()
+    monkeypatch.setattr(blas, "_MAX_WIDTH", 2048)
+    part = build(triton_target, "frozen", hidden[61:], weight, labels[61:], dtype=torch.bfloat16)
+    assert torch.equal(part.logprobs(), whole[61:])
+
+
+def test_rescaling_skips_the_rows_that_stay(triton_target, interpreter):
+    rows = Rows(torch.ones(4, 2051), torch.zeros(4, dtype=torch.long), torch.ones(4), 1.0, 0.0)
+    kernels = registry.load("triton").slab_kernels(rows)
+    out, drop = kernels.new_hidden_grad().normal_(), torch.tensor([0, -2, math.nan, -math.inf])
+    expected = out * drop.exp()[:, None]
+    with mock.patch.object(interpreter, "loads", []):
+        kernels.scale_hidden_grad(out, drop)
+        assert out.data_ptr() not in np.concatenate(interpreter.loads)
+    torch.testing.assert_close(out, expected, equal_nan=True)
 
 
 def test_more_tokens_than_a_band_of_blocks(triton_target):
@@ -179,9 +240,10 @@ def test_a_head_that_starts_off_alignment(triton_target):
     assert_matches_float64(moved)
 
 
-def test_tf32_is_used_only_if_allowed_and_then_rounds_to_nearest(triton_target):
-    if registry.load("triton").tiling(torch.device(triton_target.device)).tf32 is None:
+def test_tf32_is_used_only_if_allowed_and_then_rounds_to_nearest(triton_target, monkeypatch):
+    if not registry.load("triton").tiling(torch.device(triton_target.device)).tf32:
         pytest.skip("this card has no TF32")
+    monkeypatch.setenv(PIN, FIXED)
     # TF32 has 10 bits: 1 + 3 / 4096 rounds up to 1 + 4 / 4096, and would be cut down to 1.
     hidden, weight = [[1 + 3 / 4096], [math.nan]], [[0.0], [64.0]]
     case = build(triton_target, "head", hidden, weight, [0, 0])
@@ -228,7 +290,9 @@ def test_the_interpreter_itself_is_strict(interpreter):
             copy[(1,)](source, sink, hint)
 
 
-def test_an_on_policy_ratio_is_exactly_one(triton_target):
+@pytest.mark.parametrize("way", [FIXED, "vendor"])
+def test_an_on_policy_ratio_is_exactly_one(triton_target, way, monkeypatch):
+    monkeypatch.setenv(PIN, way)
     case = build(triton_target, "head", *peaked((2, 9), 40, 531), dtype=torch.bfloat16)
     with torch.no_grad():
         old = case.stats().logprobs

@@ -112,9 +112,9 @@ def read_products(
     TOKENS: tl.constexpr,
 ) -> tl.tuple:
     """As `multiply`, from a `Region` that BLAS wrote. Tokens and columns count from its corner."""
-    block = products + first_token // stride * block_stride
+    block = products + first_token // stride * (block_stride // 8 * 8)
     address, vectors = locate_piece(
-        block, stride, first_token % stride, stride, first_column, width, TOKENS
+        block, stride, first_token % stride // 8 * 8, stride, first_column, width, TOKENS
     )
     return (tl.load(address, vectors, other=0.0),)
 

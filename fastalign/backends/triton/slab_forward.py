@@ -79,25 +79,26 @@ def measure_tiles(
         to_token - from_token, to_column - from_column, MATMUL.tokens, MATMUL.columns
     )
     first_token, first_column = from_token + down, from_column + across
-    tokens = first_token + tl.arange(0, MATMUL.tokens)
-    mask = tokens < count
-    # Loaded before the matmul, which hides the wait.
-    by_lane = load_targets_by_lane(targets, first_token, count, MATMUL.tokens)
-    inverse_temperature = tl.load(inverse_temperatures + tokens, mask, other=1.0)[:, None]
     if right is None:
         pieces = read_products(
             left, stride, block_stride, down, across, to_column - from_column, MATMUL.tokens
         )
     else:
         pieces = multiply(left, right, first_token, first_column, count, width, MATMUL)
+    tokens = first_token + tl.arange(0, MATMUL.tokens)
+    mask = tokens < count
+    # Loaded only now: the matmul's loop has no registers to spare.
+    by_lane = load_targets_by_lane(targets, first_token, count, MATMUL.tokens)
+    inverse_temperature = tl.load(inverse_temperatures + tokens, mask, other=1.0)[:, None]
     for piece in tl.static_range(len(pieces)):
         first = first_column + piece * PIECE
         tile, exists = (first // PIECE).to(tl.int64), first < width
         z = transform(
             pieces[piece], bias, first, width, scale, softcap, inverse_temperature, CAPPED
         )
-        own_parts, inside = parts + tile * count + tokens, tl.arange(0, PIECE) < width - first
+        own_parts = parts + tile * count + tokens
         if extras != 0:
+            inside = tl.arange(0, PIECE) < width - first
             totals = softmax.sum_each(softmax.logit_terms(tl.where(inside[None, :], z, 0.0)), 1)
             after = own_parts + (1 + FROM_MAXIMUM) * part_stride
             softmax.store_rows(after, part_stride, mask & exists, totals)
@@ -105,16 +106,17 @@ def measure_tiles(
             column = target_column(tl.load(targets + tokens, mask, other=-1) - start, first, width)
             is_target = tl.arange(0, PIECE)[None, :] == column[:, None]
             tl.store(moments + tokens, tl.sum(tl.where(is_target, z, 0.0), 1), column >= 0)
-            z = tl.where(is_target | ~inside[None, :], NEVER, z)
+            beyond = first + tl.arange(0, PIECE)[None, :] >= width
+            z = tl.where(is_target | beyond, NEVER, z)
         maximum = tl.maximum(tl.max(z, 1), LOWEST)
-        below = z - maximum[:, None]
 
-        # Registers are scarcer than exponentials. So what needs both `below` and its exponential
-        # takes that again, of the floored value: the compiler would keep an identical one.
+        # Registers are scarcer than arithmetic. So a branch works out its values anew, here times
+        # `extras`, which is 1: the compiler would keep an identical one beside `z`, and spill.
         if extras != 0:
-            floored = tl.maximum(below, FLOOR)
+            floored = tl.maximum(tl.fma(z, extras.to(tl.float32), -maximum[:, None]), FLOOR)
             more = softmax.sum_each(softmax.terms(floored, exp(floored))[1:], 1)
             softmax.store_rows(own_parts + 2 * part_stride, part_stride, mask & exists, more)
+        below = z - maximum[:, None]
         exps = exp(below)
         rows = (maximum, tl.sum(exps, 1))
         softmax.store_rows(own_parts, part_stride, mask & exists, rows)

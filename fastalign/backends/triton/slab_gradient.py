@@ -117,20 +117,20 @@ def recompute_tiles(
         to_token - from_token, to_column - from_column, MATMUL.tokens, MATMUL.columns
     )
     first_token, first_column = from_token + down, from_column + across
-    tokens = first_token + tl.arange(0, MATMUL.tokens)
-    mask = tokens < count
-    # Loaded before the matmul, which hides the wait.
-    by_lane = load_targets_by_lane(targets, first_token, count, MATMUL.tokens)
-    inverse_temperature = tl.load(inverse_temperatures + tokens, mask, other=1.0)[:, None]
-    maximum, log_sum, base, per_log = load_rows(coefficients + tokens, count, mask, 4)
-    maximum, log_sum = maximum[:, None], log_sum[:, None]
-    base, per_log = base[:, None], per_log[:, None]
     if right is None:
         pieces = read_products(
             left, stride, block_stride, down, across, to_column - from_column, MATMUL.tokens
         )
     else:
         pieces = multiply(left, right, first_token, first_column, count, width, MATMUL)
+    tokens = first_token + tl.arange(0, MATMUL.tokens)
+    mask = tokens < count
+    # Loaded only now: the matmul's loop has no registers to spare.
+    by_lane = load_targets_by_lane(targets, first_token, count, MATMUL.tokens)
+    inverse_temperature = tl.load(inverse_temperatures + tokens, mask, other=1.0)[:, None]
+    maximum, log_sum, base, per_log = load_rows(coefficients + tokens, count, mask, 4)
+    maximum, log_sum = maximum[:, None], log_sum[:, None]
+    base, per_log = base[:, None], per_log[:, None]
     for piece in tl.static_range(len(pieces)):
         first = first_column + piece * PIECE
         z = transform(

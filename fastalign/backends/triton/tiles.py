@@ -95,7 +95,8 @@ _SM_90 = _SM_80._replace(
         Tile(64, 128, 64, warps=4, stages=4, descriptors=True, resident=2),
     ),
 )
-_SM_100 = _SM_90._replace(half=_SM_90.half[1:])
+# There 4 warps give each thread one whole token. 128 × 256 spills.
+_SM_100 = _SM_90._replace(half=(_SM_90.half[1]._replace(warps=4),))
 # 48 KiB of 64, and warps of 64 lanes
 _GFX_942 = Tiling(
     row_warps=4,

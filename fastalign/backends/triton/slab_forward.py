@@ -85,8 +85,9 @@ def measure_tiles(
         )
     else:
         pieces = multiply(left, right, first_token, first_column, count, width, MATMUL)
-    tokens = first_token + tl.arange(0, MATMUL.tokens)
-    mask = tokens < count
+    # In 64 bits, a thread's addresses differ by constants, and share their registers.
+    tokens = first_token.to(tl.int64) + tl.arange(0, MATMUL.tokens)
+    mask = tl.arange(0, MATMUL.tokens) < count - first_token
     # Loaded only now: the matmul's loop has no registers to spare.
     by_lane = load_targets_by_lane(targets, first_token, count, MATMUL.tokens)
     inverse_temperature = tl.load(inverse_temperatures + tokens, mask, other=1.0)[:, None]

@@ -124,7 +124,7 @@ def assert_resident(launch, tile, architecture):
     assert tile.resident * (shared + 1024) <= CARDS[architecture][1] + 1024
 
 
-@pytest.mark.parametrize(("architecture", "kind", "tile"), offers())
+@pytest.mark.parametrize(("architecture", "kind", "tile"), list(offers()))
 def test_every_offer(card, architecture, kind, tile, monkeypatch):
     """A tile that is meant for small heads gets an odd hidden size."""
     monkeypatch.setenv(PIN, tile.name if tile else "vendor")

@@ -28,5 +28,5 @@ def truncated_logits(hidden, weight, card):
 
 def logprob_bound(hidden, weight):
     """The manual's bound on the error of a log-prob on tensor cores."""
-    largest = (hidden.detach().float() @ weight.detach().float().T).abs().max().item()
+    largest = (hidden.detach() @ weight.detach().T).abs().max().item()
     return max(1e-4, 2**-26 * hidden.shape[-1] * largest)

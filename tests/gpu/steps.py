@@ -5,7 +5,8 @@ from dataclasses import replace
 import torch
 
 import fastalign as fa
-from tests.suite.cases import assert_gradients, assert_values, build, peaked
+from tests.backends.tensor_cores import logprob_bound
+from tests.suite.cases import assert_gradients, build, peaked
 
 
 def make_case(target, form):
@@ -50,8 +51,11 @@ def assert_as_float64(case):
     exact = replace(case, tensors=tensors)
     upstream = torch.randn(case.labels.shape)
     found, wanted = case.stats(), exact.naive()
-    assert_values(found.logprobs, wanted.logprobs.detach().cpu())
-    assert_values(found.entropy, wanted.entropy.detach().cpu())
+    on_tensor_cores = len(tensors) > 1 and tensors[0].is_cuda
+    limit = logprob_bound(*tensors[:2]) if on_tensor_cores else 1e-4
+    for name in ("logprobs", "entropy"):
+        value = getattr(found, name).double()
+        torch.testing.assert_close(value, getattr(wanted, name), rtol=0, atol=limit)
     gradients = [gradient.cpu() for gradient in exact.gradients(wanted.logprobs, upstream)]
     assert_gradients(case.gradients(found.logprobs, upstream), gradients)
 

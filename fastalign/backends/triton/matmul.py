@@ -153,7 +153,7 @@ def transform(
 ) -> tl.tensor:
     """A piece's `z`. `inverse_temperature` is `[TOKENS, 1]`."""
     if bias is not None:
-        columns = first_column + tl.arange(0, PIECE)
+        columns = first_column.to(tl.int64) + tl.arange(0, PIECE)  # which saves registers
         x += tl.load(bias + columns, columns < width, other=0.0)[None, :]
     if CAPPED:
         z = tanh(x * (scale / softcap)) * (softcap * inverse_temperature)

@@ -138,10 +138,11 @@ def test_every_offer(card, architecture, kind, tile, monkeypatch):
             assert_resident(launch, tile, architecture)
 
 
-def test_an_odd_hidden_size_in_the_widest_tile(monkeypatch):
-    monkeypatch.setenv(PIN, "128x256")
+@pytest.mark.parametrize("way", ["128x256", "128x128"])
+def test_an_odd_hidden_size_with_a_bias_keeps_its_descriptors(way, monkeypatch):
+    monkeypatch.setenv(PIN, way)
     with stand_in_card("sm_90") as card:
-        train_head(card, 5001, 897, VOCABULARIES[0])
+        train_head(card, 5001, 897, VOCABULARIES[0], bias=on_card(VOCABULARIES[0]))
     assert all(count(r"cp\.async\.bulk\.tensor", launch) for launch in matmul_launches(card))
 
 

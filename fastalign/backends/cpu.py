@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from fastalign.backends import IMPORTING_PROCESS, cpu_slabs
+from fastalign.backends.cpu_per_token import CpuPerToken
 from fastalign.backends.interface import Backend, Incoming, Logits, Rows, SlabKernels, Stats
 from fastalign.backends.policy_epilogue import (
     PolicyEpilogue,
@@ -25,7 +26,7 @@ from fastalign.backends.preference_epilogue import (
 )
 
 
-class CpuBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
+class CpuBackend(Backend, PreferenceEpilogue, PolicyEpilogue, CpuPerToken):
     """Runs the best build of the kernels that the processor has, on torch's threads.
 
     Attributes:
@@ -72,7 +73,7 @@ class CpuBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
         return stats
 
     def empty_large(self, shape: torch.Size, like: Tensor) -> Tensor:
-        tensor = like.new_empty(shape)
+        tensor = like.new_empty(*shape)
         self._extension.advise_huge_pages(tensor)
         return tensor
 

@@ -139,11 +139,8 @@ def check_a_draw(target, form, dtype, transform, monkeypatch):
     logits = replace(exact, tensors=(raw,))
     (gradient,) = logits.gradients(logits.naive().logprobs, upstream)
     live = exact.labels != -100
-    block = (
-        select(target.backend, case.labels.device, dtype)
-        .slab_kernels(Rows(case.tensors[0].detach(), case.labels, upstream, 1.0, 0.0))
-        .block
-    )
+    rows = Rows(case.tensors[0].detach(), case.labels, upstream, 1.0, case.head.get("softcap", 0.0))
+    block = select(target.backend, case.labels.device, dtype).slab_kernels(rows).block
     run = block * math.ceil(math.ceil(live.sum() / block) / 2)
     gradient *= (kept / odds)[((live.cumsum(0) - 1) // run).clamp(min=0)]
     assert_gradients(found, (gradient @ weight, gradient.T @ hidden, gradient.sum(0))[: len(found)])

@@ -112,9 +112,9 @@ def read_products(
     TOKENS: tl.constexpr,
 ) -> tl.tuple:
     """As `multiply`, from a `Region` that BLAS wrote. Tokens and columns count from its corner."""
-    block = products + first_token // stride * block_stride
+    block = products + first_token // stride * (block_stride // 8 * 8)
     address, vectors = locate_piece(
-        block, stride, first_token % stride, stride, first_column, width, TOKENS
+        block, stride, first_token % stride // 8 * 8, stride, first_column, width, TOKENS
     )
     return (tl.load(address, vectors, other=0.0),)
 
@@ -153,7 +153,7 @@ def transform(
 ) -> tl.tensor:
     """A piece's `z`. `inverse_temperature` is `[TOKENS, 1]`."""
     if bias is not None:
-        columns = first_column + tl.arange(0, PIECE)
+        columns = first_column.to(tl.int64) + tl.arange(0, PIECE)  # which saves registers
         x += tl.load(bias + columns, columns < width, other=0.0)[None, :]
     if CAPPED:
         z = tanh(x * (scale / softcap)) * (softcap * inverse_temperature)

@@ -27,7 +27,6 @@ from fastalign.backends.triton.matmul import (
 )
 from fastalign.backends.triton.softmax import FLOOR, load_rows
 
-
 _AT_TARGET = tl.constexpr(int(Coefficient.TARGET))
 
 
@@ -118,20 +117,20 @@ def recompute_tiles(
         to_token - from_token, to_column - from_column, MATMUL.tokens, MATMUL.columns
     )
     first_token, first_column = from_token + down, from_column + across
-    tokens = first_token + tl.arange(0, MATMUL.tokens)
-    mask = tokens < count
-    # Loaded before the matmul, which hides the wait.
-    by_lane = load_targets_by_lane(targets, first_token, count, MATMUL.tokens)
-    inverse_temperature = tl.load(inverse_temperatures + tokens, mask, other=1.0)[:, None]
-    maximum, log_sum, base, per_log = load_rows(coefficients + tokens, count, mask, 4)
-    maximum, log_sum = maximum[:, None], log_sum[:, None]
-    base, per_log = base[:, None], per_log[:, None]
     if right is None:
         pieces = read_products(
             left, stride, block_stride, down, across, to_column - from_column, MATMUL.tokens
         )
     else:
         pieces = multiply(left, right, first_token, first_column, count, width, MATMUL)
+    tokens = first_token + tl.arange(0, MATMUL.tokens)
+    mask = tokens < count
+    # Loaded only now: the matmul's loop has no registers to spare.
+    by_lane = load_targets_by_lane(targets, first_token, count, MATMUL.tokens)
+    inverse_temperature = tl.load(inverse_temperatures + tokens, mask, other=1.0)[:, None]
+    maximum, log_sum, base, per_log = load_rows(coefficients + tokens, count, mask, 4)
+    maximum, log_sum = maximum[:, None], log_sum[:, None]
+    base, per_log = base[:, None], per_log[:, None]
     for piece in tl.static_range(len(pieces)):
         first = first_column + piece * PIECE
         z = transform(
@@ -153,7 +152,7 @@ def recompute_tiles(
 
 @kernel(aligned=("out",))
 def scale_rows(out: tl.tensor, drops: tl.tensor, SIZE: tl.constexpr) -> None:
-    """`out[n, SIZE] *= exp(drops)[:, None]`. Few slabs raise a token's maximum, so most rows stay."""
+    """`out[n, SIZE] *= exp(drops)[:, None]`. Most drops are 0, and their rows are skipped."""
     drop = tl.load(drops + tl.program_id(0))
     if not (drop == 0):  # noqa: SIM201, since Triton's `!=` is false for a NaN
         factor = tl.exp(drop).to(tl.float32)

@@ -35,7 +35,7 @@ WARP_INSTRUCTIONS_PER_CYCLE = 2
 #: The instructions of a thread, which holds 128 logits, after the last multiplication: on the path
 #: that every tile takes, and in each branch. They are from `cuobjdump -sass` of sm_90's 128 × 256.
 EPILOGUE = {
-    "measure_tiles": {"always": 1180, "target": 880, "cache": 400, "squares": 1540},
+    "measure_tiles": {"always": 1100, "target": 890, "cache": 400, "squares": 1540},
     "recompute_tiles": {"always": 1470, "target": 490, "factors": 370},
 }
 #: The share of the pieces of 128 × 128 logits that hold a target, for a vocabulary of 2¹⁷.

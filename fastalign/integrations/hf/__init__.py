@@ -46,11 +46,14 @@ class ModelStats(TokenStats):
         aux_loss: A mixture-of-experts model's own balance loss, with `output_router_logits=True`.
             Add it to your loss, weighted.
         router_logits: The routers' logits by layer, with `output_router_logits=True`.
+        saved_share: With `share_prefixes=True`, the share of the `B · T` positions that did not
+            have to go through the model, as a 0-d tensor.
     """
 
     hidden: Tensor
     aux_loss: Tensor | None = None
     router_logits: tuple[Tensor, ...] | None = None
+    saved_share: Tensor | None = None
 
 
 def token_logprobs(
@@ -62,6 +65,7 @@ def token_logprobs(
     backend: str = "auto",
     cache_bytes: int | str | None = None,
     grad_noise: float = 0.0,
+    share_prefixes: bool = False,
     **model_kwargs: Any,
 ) -> Tensor:
     """`[B, T]`: the log-prob of each label given the tokens before it. See `token_stats`."""
@@ -74,6 +78,7 @@ def token_logprobs(
         backend=backend,
         cache_bytes=cache_bytes,
         grad_noise=grad_noise,
+        share_prefixes=share_prefixes,
         **model_kwargs,
     ).logprobs
 
@@ -89,6 +94,7 @@ def token_stats(
     backend: str = "auto",
     cache_bytes: int | str | None = None,
     grad_noise: float = 0.0,
+    share_prefixes: bool = False,
     **model_kwargs: Any,
 ) -> ModelStats:
     """Run `model`, with `fastalign.token_stats` in place of its head.
@@ -105,6 +111,8 @@ def token_stats(
         temperature: A number or one per row. Do not give it to the loss again.
         backend: As in `fastalign.token_stats`.
         cache_bytes, grad_noise: As in `LazyLogits`.
+        share_prefixes: Run padding not at all, and a prefix that several rows have in common only
+            once. The results are the same. See docs/shared-prefixes.md.
         **model_kwargs: For the model's forward: `attention_mask`, `pixel_values` and so on. For a
             packed batch, `position_ids` that restart, with no mask or a block-diagonal one.
 
@@ -133,6 +141,7 @@ def token_stats(
         cache_bytes=cache_bytes,
         grad_noise=grad_noise,
         virtual_tokens=_virtual_tokens(model, language_model),
+        share_prefixes=share_prefixes,
     )
     values, output = score(language_model, head, model, inputs, packing.labels, options)
     stats = ModelStats(

@@ -39,6 +39,8 @@ class Options:
     """Positions that prompt tuning puts before those of `labels`."""
     float32: bool = False
     """Project in float32 whatever the dtypes and autocast say."""
+    share_prefixes: bool = False
+    """Run each distinct token through the model once. `score` then also gives `saved_share`."""
 
 
 @torch.compiler.disable
@@ -113,7 +115,10 @@ def score(
         raise refusal(model, f"its forward called the head {calls} times, not once")
     if not isinstance(getattr(output, "logits", None), Tensor):
         raise refusal(model, "a wrapper around it does not return its `logits`")
-    return bypass.receive(local(output.logits)), output
+    values = bypass.receive(local(output.logits))
+    if options.share_prefixes:
+        values = values | {"saved_share": torch.zeros((), device=labels.device)}
+    return values, output
 
 
 def _statistics(

@@ -56,7 +56,7 @@ class Packing:
 def find_packing(inputs: dict[str, Any], labels: Tensor) -> Packing:
     """Read the positions, mask and boundaries in `inputs`. Refuse a mask that joins sequences."""
     mask, positions = inputs.get("attention_mask"), _positions(inputs, labels)
-    sees = _visibility(mask, labels)
+    sees = visibility(mask, labels)
     bounds = _stated_starts(inputs, labels) if mask is None or sees is not None else None
     if positions is None and sees is None and bounds is None:
         return Packing(labels)
@@ -123,7 +123,7 @@ def _positions(inputs: dict[str, Any], labels: Tensor) -> Tensor | None:
     )
 
 
-def _visibility(mask: Any, labels: Tensor) -> Tensor | None:
+def visibility(mask: Any, labels: Tensor) -> Tensor | None:
     """`[B, T, T]`: whether each token attends to each other one, if a 4-D mask says."""
     mask = mask.get("full_attention") if isinstance(mask, dict) else mask
     if not isinstance(mask, Tensor) or mask.shape[2:] != (labels.shape[1],) * 2:

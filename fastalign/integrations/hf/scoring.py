@@ -21,6 +21,7 @@ from fastalign.integrations.hf.modules import (
     refusal,
     wrappers_of,
 )
+from fastalign.integrations.hf.sharing import Sharing
 from fastalign.integrations.hf.verdicts import conditions, hooks_of, verdicts_of
 
 
@@ -97,6 +98,10 @@ def score(
     bypass = Bypass()
     wants_gradient = torch.is_grad_enabled()
     calls = 0
+    sharing = None
+    if options.share_prefixes:
+        sharing = Sharing(model, call, inputs, labels, options.shift, options.virtual_tokens)
+    shared = nullcontext() if sharing is None else sharing.active()
 
     def project(layer: nn.Linear, forward: Any, hidden: Tensor) -> Tensor:
         nonlocal calls
@@ -109,15 +114,15 @@ def score(
             return DTensor.from_local(placeholder, mesh, [Replicate()] * mesh.ndim)
         return placeholder
 
-    with verdicts_of(model).lock, head_intercepted(model, project):
+    with verdicts_of(model).lock, head_intercepted(model, project), shared:
         output = call(**inputs)
     if calls != 1:
         raise refusal(model, f"its forward called the head {calls} times, not once")
     if not isinstance(getattr(output, "logits", None), Tensor):
         raise refusal(model, "a wrapper around it does not return its `logits`")
     values = bypass.receive(local(output.logits))
-    if options.share_prefixes:
-        values = values | {"saved_share": torch.zeros((), device=labels.device)}
+    if sharing is not None:
+        values = values | {"saved_share": sharing.saved_share}
     return values, output
 
 

@@ -26,6 +26,7 @@ class Verdicts:
     def __init__(self) -> None:
         self.lock = threading.RLock()
         self.found: dict[Hashable, Any] = {}
+        self.warnings: set[str] = set()
 
     def get(
         self, model: nn.Module, key: Hashable, probe: Callable[[], Verdict], needed: bool = True

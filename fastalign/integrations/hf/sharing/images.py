@@ -1,0 +1,126 @@
+"""Encoding each distinct image once, and telling which image tokens are the same."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from fastalign.integrations.hf.modules import intercepted
+from fastalign.integrations.hf.sharing.refusals import refusal
+
+_FEATURES = ("pooler_output", "deepstack_features")
+_SAMPLES = 64
+
+
+class Images:
+    """Steps into `get_image_features` for one forward.
+
+    Attributes:
+        understood: The names of the inputs that went into the images' features.
+    """
+
+    def __init__(self, model: PreTrainedModel, input_ids: Tensor) -> None:
+        self.model, self.input_ids = model, input_ids
+        self.understood: set[str] = set()
+        self._sources: list[Tensor] = []
+
+    def encoded_once(self) -> AbstractContextManager[None]:
+        # With batch statistics, an image's features depend on how often the others occur.
+        owners = [m for m in self.model.modules() if hasattr(type(m), "get_image_features")][-1:]
+        parts = (part for owner in owners for part in owner.modules())
+        if any(isinstance(m, nn.modules.batchnorm._BatchNorm) and m.training for m in parts):
+            owners = []
+        return intercepted(owners, self._encode, "get_image_features")
+
+    def token_keys(self) -> Tensor | None:
+        """`[B, T]`, equal for tokens from the same place of equal images. None if unknown."""
+        token = getattr(self.model.config, "image_token_id", None)
+        if len(self._sources) != 1 or token is None:
+            return None
+        is_image, sources = self.input_ids == token, self._sources[0].to(self.input_ids.device)
+        if is_image.sum() != len(sources):
+            return None
+        return torch.full_like(self.input_ids, -1).masked_scatter(is_image, sources)
+
+    def _encode(self, _: nn.Module, encode: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        declared = list(inspect.signature(encode).parameters)
+        kwargs = dict(zip(declared, args, strict=False)) | kwargs
+        tensors = {name: x for name in declared if isinstance(x := kwargs.get(name), Tensor)}
+        pieces = _split(tensors)
+        if pieces is None:
+            return encode(**kwargs)
+        distinct, which = _distinct(list(zip(*pieces.values(), strict=True)))
+        if len(distinct) < len(which):
+            kwargs |= {name: torch.cat([x[i] for i in distinct]) for name, x in pieces.items()}
+        output = encode(**kwargs)
+        features = getattr(output, "pooler_output", None)
+        if features is None:
+            raise refusal(self.model, "its get_image_features returns no pooler_output")
+        sizes = self._sizes(features, tensors, distinct)
+        if len(distinct) < len(which):
+            for name in _FEATURES:
+                if output.get(name) is not None:
+                    output[name] = _repeat(output[name], sizes, which, by_layer=name != _FEATURES[0])
+        self._sources.append(_repeat(torch.arange(sum(sizes))[:, None], sizes, which)[:, 0])
+        self.understood |= set(tensors)
+        return output
+
+    def _sizes(self, features: Any, tensors: dict[str, Tensor], distinct: list[int]) -> list[int]:
+        """How many tokens each distinct image gave."""
+        if len(features) == len(distinct) and features[0].dim() > 1:
+            return [x.shape[:-1].numel() for x in features]
+        pixels, token = tensors["pixel_values"], getattr(self.model.config, "image_token_id", None)
+        # Idefics3 takes each row's tiles as one item, and drops the blank ones.
+        if pixels.dim() == 5 and len(pixels) == len(self.input_ids) and token is not None:
+            sizes = (self.input_ids == token).sum(1)[distinct].tolist()
+            if isinstance(features, Tensor) and sum(sizes) == features.shape[:-1].numel():
+                return sizes
+        raise refusal(self.model, "its image features cannot be told apart by image")
+
+
+def _split(tensors: dict[str, Tensor]) -> dict[str, tuple[Tensor, ...]] | None:
+    """Each input, cut into one piece for each image."""
+    pixels, grid = tensors.get("pixel_values"), tensors.get("image_grid_thw")
+    if pixels is None or not len(pixels) or pixels.requires_grad:
+        return None
+    pieces = {name: x.split(1) for name, x in tensors.items() if name != "pixel_values"}
+    sizes = [1] * len(pixels) if grid is None else grid.prod(1).tolist()
+    if sum(sizes) != len(pixels) or (grid is None and pixels.dim() < 3):
+        return None
+    pieces["pixel_values"] = pixels.split(sizes)
+    return pieces if all(len(x) == len(sizes) for x in pieces.values()) else None
+
+
+def _distinct(images: list[tuple[Tensor, ...]]) -> tuple[list[int], list[int]]:
+    """The first of each set of equal images, and each image's number among those."""
+    distinct: list[int] = []
+    which = []
+    alike: dict[tuple[float, ...], list[int]] = {}
+    for index, image in enumerate(images):
+        pixels = image[-1].flatten()
+        sample = tuple(pixels[:: len(pixels) // _SAMPLES + 1].tolist())
+        for number in alike.setdefault(sample, []):
+            if all(map(torch.equal, image, images[distinct[number]])):
+                break
+        else:
+            number = len(distinct)
+            alike[sample].append(number)
+            distinct.append(index)
+        which.append(number)
+    return distinct, which
+
+
+def _repeat(features: Any, sizes: list[int], which: list[int], by_layer: bool = False) -> Any:
+    """The distinct images' features, as the encoder would have given them for all the images."""
+    if by_layer:
+        return [_repeat(layer, sizes, which) for layer in features]
+    if not isinstance(features, Tensor):
+        return type(features)(features[number] for number in which)
+    pieces = features.flatten(0, -2).split(sizes)
+    return torch.cat([pieces[number] for number in which]).view(-1, *features.shape[1:])

@@ -1,0 +1,121 @@
+"""Finding out, by trying, whether a model gives its own results on a row of nodes.
+
+The row is in reverse order, so nothing works by luck. Between its nodes lie decoys that no position
+uses, and that are NaN from the first attention on. A layer that mixes tokens by itself spreads the
+NaN, however small its weights and whatever the dtype.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from fastalign.integrations.hf.head import whole
+from fastalign.integrations.hf.modules import intercepted, undisturbed, without_replication
+from fastalign.integrations.hf.sharing.decoder import DecoderCall, Numbering, by_column, by_count
+from fastalign.integrations.hf.sharing.refusals import obstacle_in, refusal
+from fastalign.integrations.hf.sharing.trie import Layout
+from fastalign.integrations.hf.verdicts import conditions, hooks_of, verdicts_of
+
+# A fork, and padding (0) on the right, on the left and within a row.
+_BATCH = (
+    (5, 9, 7, 12, 4, 15, 8, 11, 6, 13),
+    (5, 9, 7, 12, 14, 10, 6, 0, 0, 0),
+    (0, 0, 8, 13, 0, 0, 0, 4, 15, 9),
+)
+
+
+def numbering_of(
+    model: PreTrainedModel, decoder: PreTrainedModel, call: Callable[..., Any], device: torch.device
+) -> Numbering:
+    """How the decoder numbers its positions. Refuses one that cannot share prefixes."""
+    call = without_replication(call) if isinstance(call, nn.Module) else call
+    modules = list(decoder.modules())
+    key = (
+        "sharing",
+        conditions(model, [decoder]),
+        tuple(map(type, modules)),
+        hooks_of(modules) + hooks_of(modules, "_forward_pre_hooks"),
+    )
+    verdict = verdicts_of(model).get(
+        model, key, lambda: obstacle_in(decoder) or _probe(model, decoder, call, device)
+    )
+    if not callable(verdict):
+        raise refusal(model, str(verdict))
+    return verdict
+
+
+class _Decoyed(Layout):
+    def __init__(self, layout: Layout) -> None:
+        last = 2 * len(layout.first) - 1
+        first = layout.first.flip(0).repeat_interleave(2)
+        super().__init__(first, last - 2 * layout.node, layout.kept)
+        self.calls = 0
+
+    def attended(self, batch: Tensor) -> Tensor:
+        self.calls += 1
+        row = self.to_row(batch)
+        row[:, ::2] = math.nan
+        return row
+
+
+def _probe(
+    model: PreTrainedModel, decoder: PreTrainedModel, call: Callable[..., Any], device: torch.device
+) -> Numbering | str:
+    ids = torch.tensor(_BATCH, device=device)
+    verdict: Numbering | str = "its forward does not call its stack of layers as a module"
+
+    def compare(_: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        nonlocal verdict
+        plain = forward(*args, **kwargs)
+        verdict = _compare(DecoderCall(decoder, args, kwargs, ids != 0), forward, ids, plain[0])
+        return plain
+
+    with undisturbed(model), intercepted([decoder], compare):
+        call(input_ids=ids, attention_mask=(ids != 0).long(), use_cache=False)
+    return verdict
+
+
+def _compare(
+    batch: DecoderCall, forward: Callable[..., Any], ids: Tensor, plain: Tensor
+) -> Numbering | str:
+    expected = whole(plain)[batch.real.to(plain.device)].float()
+    if not expected.isfinite().all():
+        return "its own forward is not finite on a small padded batch, so nothing can be compared"
+    errors: dict[Numbering, float] = {}
+    for numbering in (by_column, by_count):
+        # Padding is dropped, so its position is free, and some models look it up.
+        positions = batch.positions(numbering).clamp(min=0)
+        layout = _Decoyed(batch.layout([ids], batch.real, positions))
+        try:
+            got = whole(batch.run(forward, layout, positions)[0])[batch.real.to(plain.device)]
+        except torch.OutOfMemoryError:
+            raise
+        except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
+            failure = str(error).partition("\n")[0].rstrip(".")
+            if layout.calls:
+                return f"its layers read the batch's shape outside attention ({failure})"
+        if not layout.calls:
+            return "its layers do not pass the batch to Transformers' attention interface"
+        if got.isnan().any():
+            return "its layers mix tokens outside attention"
+        errors[numbering] = float((got - expected).norm() / expected.norm())
+    best = by_count if errors[by_count] < errors[by_column] / 2 else by_column
+    if errors[best] > _tolerance(batch.decoder, plain.device):
+        return "its results change when its tokens are rearranged and given their positions"
+    return best
+
+
+def _tolerance(decoder: nn.Module, device: torch.device) -> float:
+    """Matmuls of another height round differently, and may send a token to another expert."""
+    exact = (
+        all(p.dtype.itemsize >= 4 for p in decoder.parameters())
+        and not torch.is_autocast_enabled(device.type)
+        and not (device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32)
+    )
+    return 1e-4 if exact else 0.1

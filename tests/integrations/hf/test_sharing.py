@@ -1,0 +1,242 @@
+"""`share_prefixes=True` on text, against the model's own forward on the whole batch."""
+
+import copy
+import pickle
+import warnings
+
+import peft
+import pytest
+import torch
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, DynamicCache
+
+from fastalign.integrations import hf
+from fastalign.integrations.hf.sharing.trie import build_layout
+from tests.integrations.flash import use_stand_in
+from tests.integrations.models import (
+    Graphs,
+    Operators,
+    assert_same_gradients,
+    gradients,
+    own_logprobs,
+    tiny_model,
+    uneven_sum,
+    with_lora,
+)
+from tests.integrations.sharing import assert_shares_exactly, forked_batch
+
+WINDOWS = {"num_hidden_layers": 2, "sliding_window": 3, "num_key_value_heads": 1}
+
+
+def shared(model, **inputs):
+    return hf.token_stats(model, **inputs, share_prefixes=True)
+
+
+@pytest.mark.parametrize("padding", ["right", "left", "both", "within"])
+@pytest.mark.parametrize("attention", ["sdpa", "eager", "flash_attention_2"])
+def test_padding_attention_and_windows(padding, attention, monkeypatch):
+    model = tiny_model("gemma3_text", **WINDOWS, layer_types=["sliding_attention", "full_attention"])
+    kernel_calls = use_stand_in(monkeypatch)
+    model.config._attn_implementation = attention
+    inputs = forked_batch(padding)
+    assert_shares_exactly(model, inputs)
+    positions = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
+    assert_shares_exactly(model, inputs | {"position_ids": positions})
+    assert bool(kernel_calls) == (attention == "flash_attention_2")
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "flash_attention_2"])
+@pytest.mark.parametrize("family", ["mistral", "gpt2", "opt"])
+def test_without_a_mask_and_with_learnt_positions(family, attention, monkeypatch):
+    model = tiny_model(family, **WINDOWS if family == "mistral" else {})
+    use_stand_in(monkeypatch)
+    model.config._attn_implementation = attention
+    inputs = forked_batch("within")
+    assert_shares_exactly(model, inputs)
+    del inputs["attention_mask"]
+    assert_shares_exactly(model, inputs)
+
+
+@pytest.mark.parametrize("padding", ["right", "left"])
+def test_the_layers_see_each_prefix_once(padding):
+    model, inputs = tiny_model(), forked_batch(padding)
+    real = inputs["attention_mask"].bool()
+    rows = [ids[keep].tolist() for ids, keep in zip(inputs["input_ids"], real, strict=True)]
+    prefixes = {tuple(row[: end + 1]) for row in rows for end in range(len(row))}
+    seen = []
+    model.model.layers[0].mlp.register_forward_pre_hook(lambda _, x: seen.append(x[0].shape[:2]))
+    stats = shared(model, **inputs, position_ids=(real.cumsum(1) - 1).clamp(min=0))
+    assert seen[-1] == (1, len(prefixes))
+    assert stats.saved_share.shape == ()
+    assert stats.saved_share.item() == pytest.approx(1 - len(prefixes) / real.numel())
+    assert hf.token_stats(model, **inputs).saved_share is None
+
+
+def test_the_trie_is_that_of_a_plain_walk():
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(50):
+        ids = torch.randint(2, (6, 7), generator=generator)
+        real = torch.rand(6, 7, generator=generator) < 0.8
+        layout, nodes = build_layout([ids], real, real), {}
+        for row in range(6):
+            parent, before = None, None
+            for column in real[row].nonzero()[:, 0].tolist():
+                gap = 0 if before is None else column - before
+                parent = nodes.setdefault((parent, int(ids[row, column]), gap), len(nodes))
+                before = column
+                assert layout.node[row, column] == parent
+        assert len(layout.first) == len(nodes)
+
+
+def test_the_trie_syncs_once():
+    names = []
+
+    class Names(Operators):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            names.append(operator.__name__.split(".")[0])
+            return operator(*args, **kwargs or {})
+
+    inputs = forked_batch()
+    real = inputs["attention_mask"].bool()
+    with Names():
+        build_layout([inputs["input_ids"]], real, real)
+    syncs = {"nonzero", "_local_scalar_dense", "masked_select", "equal", "_unique2", "unique_dim"}
+    assert [name for name in names if name in syncs] == ["nonzero"]
+
+
+def test_nothing_to_share_is_the_plain_forward():
+    model, ids = tiny_model(), torch.arange(3, 27).view(3, 8)
+    stats = shared(model, input_ids=ids, labels=ids)
+    assert stats.saved_share == 0
+    assert torch.equal(stats.logprobs, hf.token_logprobs(model, ids, ids))
+
+
+@pytest.mark.parametrize("attention", ["sdpa", "eager"])
+def test_labels_that_are_scored_from_padding(attention):
+    model, inputs = tiny_model(num_hidden_layers=2), forked_batch("both")
+    model.config._attn_implementation = attention
+    assert_shares_exactly(model, inputs | {"labels": inputs["input_ids"]})
+
+
+def test_rotary_scaling_that_padding_sets_off():
+    rope = {"rope_type": "longrope", "rope_theta": 100.0, "original_max_position_embeddings": 16}
+    rope |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 4.0}
+    model, inputs = tiny_model(rope_parameters=rope, max_position_embeddings=64), forked_batch()
+    padding = {"input_ids": 0, "attention_mask": 0, "labels": -100}
+    pad = torch.nn.functional.pad
+    assert_shares_exactly(model, {k: pad(x, (0, 6), value=padding[k]) for k, x in inputs.items()})
+
+
+@pytest.mark.parametrize("kind", ["reentrant", "non-reentrant", "wrapper"])
+def test_checkpointed_lora_with_other_calls_before_backward(kind):
+    base = tiny_model("mistral", **WINDOWS)
+    model, inputs = with_lora(base).train(), forked_batch()
+    if kind == "wrapper":
+        base.model.layers = torch.nn.ModuleList(map(checkpoint_wrapper, base.model.layers))
+    else:
+        model.gradient_checkpointing_enable({"use_reentrant": kind == "reentrant"})
+    expected = gradients(model, uneven_sum(own_logprobs(model, **inputs)))
+    logprobs = shared(model, **inputs).logprobs
+    other = forked_batch("left")
+    with torch.no_grad(), model.disable_adapter():
+        reference = shared(model, **other).logprobs
+        assert_close(reference.double(), own_logprobs(model, **other), atol=2e-5, rtol=0)
+    assert_same_gradients(gradients(model, uneven_sum(logprobs)), expected)
+
+
+def test_experts_and_hidden_states_are_in_the_batch_layout():
+    model = tiny_model("mixtral", num_hidden_layers=2)
+    inputs = forked_batch("both") | {"output_router_logits": True}
+    real = inputs["attention_mask"].bool()
+    got, expected = shared(model, **inputs), hf.token_stats(model, **inputs)
+    assert_close(got.hidden, expected.hidden * real[..., None])
+    assert_close(got.entropy, expected.entropy)
+    assert_close(got.aux_loss, expected.aux_loss)
+    assert_close(got.router_logits, [x * real.view(-1, 1) for x in expected.router_logits])
+    losses = (stats.aux_loss + stats.hidden[real].sin().mean() for stats in (got, expected))
+    assert_same_gradients(*(gradients(model, loss) for loss in losses))
+
+
+def test_half_precision_passes_the_probe():
+    model, inputs = tiny_model(num_hidden_layers=2), forked_batch()
+    with torch.autocast("cpu", torch.bfloat16):
+        got, expected = shared(model, **inputs).logprobs, hf.token_logprobs(model, **inputs)
+    assert_close(got, expected, atol=0.05, rtol=0)
+
+
+def test_a_compiled_model_stays_compiled():
+    model, inputs, graphs = tiny_model(), forked_batch(), Graphs()
+    torch.compiler.reset()
+    got = shared(torch.compile(model, backend=graphs), **inputs)
+    assert graphs.hold_a_backbone()
+    assert got.saved_share > 0
+    assert_close(got.logprobs.double(), own_logprobs(model, **inputs), atol=2e-5, rtol=0)
+
+
+def test_the_model_is_left_as_it_was(tmp_path):
+    model, inputs = tiny_model(), forked_batch()
+    prompt = {"input_ids": inputs["input_ids"][:1, :5], "max_new_tokens": 4, "do_sample": False}
+    generated, config = model.generate(**prompt), copy.deepcopy(vars(model.config))
+    expected = shared(model, **inputs).logprobs
+    assert vars(model.config) == config
+    assert torch.equal(model.generate(**prompt), generated)
+    model.save_pretrained(tmp_path)
+    pickled = pickle.dumps(model)
+    assert b"fastalign" not in pickled
+    loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
+    for other in (copy.deepcopy(model), pickle.loads(pickled), loaded):
+        assert_close(shared(other, **inputs).logprobs, expected)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [lambda: tiny_model(attention_dropout=0.1), lambda: with_lora(tiny_model(), lora_dropout=0.1)],
+)
+def test_dropout_warns_once(build):
+    model, inputs = build(), forked_batch()
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        shared(model.eval(), **inputs)
+        assert not caught
+        shared(model.train(), **inputs)
+        shared(model, **inputs)
+    assert ["dropout mask" in str(warning.message) for warning in caught] == [True]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("mpt", {}, "attention interface"),
+        ("mamba", {}, "outside"),
+        ("falcon_h1", {}, "outside"),
+        ("bert", {"is_decoder": False}, "cannot share"),
+        ("llama4_text", {"intermediate_size_mlp": 8}, "attn_temperature_tuning"),
+    ],
+)
+def test_models_that_are_refused(family, changes, cause):
+    with pytest.raises(NotImplementedError, match=cause):
+        shared(tiny_model(family, **changes), **forked_batch())
+
+
+def test_mixing_with_a_weight_of_zero_is_found_after_a_first_verdict():
+    model, inputs = tiny_model().bfloat16(), forked_batch()
+    shared(model, **inputs)
+    model.model.layers[0].mlp.register_forward_hook(lambda _, x, y: y + 0 * y.roll(1, 1))
+    with pytest.raises(NotImplementedError, match="mix tokens outside attention"):
+        shared(model, **inputs)
+
+
+def test_inputs_that_are_refused():
+    model, ids = tiny_model(), torch.arange(3, 9)[None]
+    tuned = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
+    for scored, inputs, cause in [
+        (model, {"input_ids": None, "inputs_embeds": torch.randn(1, 6, 16)}, "inputs_embeds"),
+        (model, {"past_key_values": DynamicCache()}, "a cache"),
+        (model, {"position_ids": torch.arange(6)[None] % 3}, "padding_free=False"),
+        (model, {"attention_mask": torch.ones(1, 1, 6, 6).tril().bool()}, "2-D attention_mask"),
+        (with_lora(tiny_model()), {"adapter_names": ["default"]}, "adapter_names"),
+        (peft.get_peft_model(tiny_model(), tuned), {}, "prompt or prefix tuning"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            shared(scored, **{"input_ids": ids, "labels": ids} | inputs)

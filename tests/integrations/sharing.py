@@ -1,0 +1,48 @@
+"""Batches with prefixes to share, and the comparison with a model's own forward."""
+
+import torch
+from torch.testing import assert_close
+
+from fastalign.integrations import hf
+from tests.integrations.models import assert_same_gradients, gradients, own_logprobs, uneven_sum
+
+
+def padded(sequences, padding="right"):
+    """A batch of (prompt, reply) lists, labelled on the replies."""
+    prompts, replies = (max(len(pair[part]) for pair in sequences) for part in (0, 1))
+    rows = []
+    for prompt, reply in sequences:
+        before, after = [0] * (prompts - len(prompt)), [0] * (replies - len(reply))
+        labelled = [-token for token in reply]
+        rows.append(
+            {
+                "right": prompt + labelled + before + after,
+                "left": before + after + prompt + labelled,
+                "both": before + prompt + labelled + after,
+                "within": prompt[:2] + after + prompt[2:] + labelled + before,
+            }[padding]
+        )
+    signed = torch.tensor(rows)
+    labels = torch.where(signed < 0, -signed, -100)
+    return {"input_ids": signed.abs(), "attention_mask": (signed != 0).long(), "labels": labels}
+
+
+def forked_batch(padding="right", seed=0, scale=1):
+    """Two groups. Replies begin alike, one occurs twice, and one also follows the other prompt."""
+    generator = torch.Generator().manual_seed(seed)
+    long, short, a, b, c = (
+        torch.randint(3, 60, (scale * size,), generator=generator).tolist()
+        for size in (7, 4, 6, 3, 4)
+    )
+    pairs = [(long, a), (short, c), (long, a[:2] + b), (long, b), (short, a), (short, c)]
+    return padded(pairs, padding)
+
+
+def assert_shares_exactly(model, inputs):
+    expected = own_logprobs(model, **inputs)
+    stats = hf.token_stats(model, **inputs, outputs=(), share_prefixes=True)
+    assert stats.saved_share > 0
+    assert_close(stats.logprobs.double(), expected, atol=2e-5, rtol=0)
+    losses = uneven_sum(stats.logprobs), uneven_sum(expected)
+    assert_same_gradients(*(gradients(model, loss) for loss in losses))
+    return stats

@@ -185,5 +185,12 @@ class BlasSlabKernels(SlabKernels):
     def write_weight_grad(self, out: Tensor) -> None:
         write_product(out, self._gradient, self.padded_hidden)
 
+    def multiply_gradient(self, columns: slice | Tensor, operand: Tensor) -> Tensor:
+        gradient = self._gradient[columns]
+        out = gradient.new_empty((len(gradient), operand.shape[1]), dtype=torch.float32)
+        padded = torch.nn.functional.pad(operand, (0, 0, 0, self.padded - self.count))
+        write_product(out, gradient, padded)
+        return out
+
     def write_bias_grad(self, out: Tensor) -> None:
         torch.sum(self._gradient, 1, dtype=torch.float32, out=out)

@@ -70,16 +70,19 @@ class CpuSlabKernels(SlabKernels):
     def write_bias_grad(self, out: Tensor) -> None:
         self._native.write_bias_grad(out)
 
-
-class BlasProducts(CpuSlabKernels):
-    """torch multiplies the native `G`. Forward stays native, and so keeps a token's bits."""
-
-    _multiplies = False
+    def multiply_gradient(self, columns: slice | Tensor, operand: Tensor) -> Tensor:
+        return self._gradient()[columns].float() @ operand.float()
 
     def _gradient(self) -> Tensor:
         memory, columns, is_bfloat16 = self._native.gradient_rows()
         values = torch.frombuffer(memory, dtype=torch.bfloat16 if is_bfloat16 else torch.float32)
         return values.view(columns, -1)[:, : len(self._hidden)]
+
+
+class BlasProducts(CpuSlabKernels):
+    """torch multiplies the native `G`. Forward stays native, and so keeps a token's bits."""
+
+    _multiplies = False
 
     def add_hidden_grad(self, slab: Slab, out: Tensor) -> None:
         # Not `addmm_`, which may add each small term straight to the large total.

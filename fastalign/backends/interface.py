@@ -262,6 +262,10 @@ class SlabKernels(ABC):
         """`out[c, H] = G · hidden`, rounded once. `out` is contiguous, of any floating type."""
 
     @abstractmethod
+    def multiply_gradient(self, columns: slice | Tensor, operand: Tensor) -> Tensor:
+        """`G[columns] · operand[n, r]` in the accumulator's type, for a small result."""
+
+    @abstractmethod
     def write_bias_grad(self, out: Tensor) -> None:
         """`out[c] = Σ_n G`, with `out` in the accumulator's type."""
 

@@ -165,6 +165,9 @@ class TorchSlabKernels(SlabKernels):
         stretches = zip(self._gradient.split(_STRETCH), self._hidden.split(_STRETCH), strict=True)
         out.copy_(functools.reduce(Tensor.add_, (part.T @ hidden for part, hidden in stretches)))
 
+    def multiply_gradient(self, columns: slice | Tensor, operand: Tensor) -> Tensor:
+        return self._gradient.T[columns] @ operand.to(self._gradient.dtype)
+
     def write_bias_grad(self, out: Tensor) -> None:
         torch.sum(self._gradient, 0, out=out)
 

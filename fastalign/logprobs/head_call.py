@@ -7,12 +7,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastalign.arguments import check_allocated
+from fastalign.arguments import check_allocated, scalar
 from fastalign.backends.interface import HeadKind, Rows, accumulator_dtype
 from fastalign.backends.registry import select
-from fastalign.logprobs.lazy import check_head
+from fastalign.logprobs.adapters import Adapter, LowRank, Replaced
+from fastalign.logprobs.lazy import LazyLogits, check_head
 from fastalign.logprobs.sharding import Shard
 from fastalign.logprobs.slabs import Head, Walk
+from fastalign.logprobs.targets import Targets
 
 # Kernels count on rows that are aligned as a new tensor is, to at least this many bytes.
 _ALIGNMENT = 64
@@ -22,6 +24,7 @@ class HeadCall(NamedTuple):
     """A `LazyLogits` and its `Targets`.
 
     Attributes:
+        adapter, replaced: The `values` of an `Adapter`, and the ids if it is a `Replaced`.
         numbers: The scale, the softcap (0 for none) and `grad_noise`.
         traced_numbers: Replaces them under the compiler, which would make a graph for each float.
         needs: The fields of `Needs`.
@@ -30,6 +33,8 @@ class HeadCall(NamedTuple):
     hidden: Tensor
     weight: Tensor
     bias: Tensor | None
+    adapter: Tensor | None
+    replaced: list[int]
     numbers: list[float]
     traced_numbers: Tensor | None
     dtype: torch.dtype
@@ -39,6 +44,29 @@ class HeadCall(NamedTuple):
     shift: int
     backend: str
     needs: list[bool]
+
+
+def call_of(logits: LazyLogits, targets: Targets) -> HeadCall:
+    """The two, as an operator takes them."""
+    hidden, weight, bias, adapter = logits._hidden, logits._weight, logits._bias, logits._adapter
+    trained = hidden, weight if adapter is None else adapter, bias
+    traced = torch.compiler.is_compiling() and logits._numbers != [1, 0, 0]
+    return HeadCall(
+        hidden,
+        weight,
+        bias,
+        adapter,
+        replaced=logits._replaced,
+        numbers=[] if traced else logits._numbers,
+        traced_numbers=torch.stack([scalar(x) for x in logits._numbers]) if traced else None,
+        dtype=logits._dtype,
+        group=logits._group,
+        targets=targets.ids,
+        inverse_temperature=targets.inverse_temperature(accumulator_dtype(logits._dtype)),
+        shift=targets.shift,
+        backend=targets.backend,
+        needs=[torch.is_grad_enabled() and x is not None and x.requires_grad for x in trained],
+    )
 
 
 def numbers_of(call: HeadCall) -> list[float]:
@@ -59,7 +87,18 @@ def start_walk(call: HeadCall, shard: Shard, positions: Tensor | None) -> Walk:
     rows = Rows(cast_to(hidden, call.dtype), targets, inverse_temperature, scale, softcap)
     kind = HeadKind(states.shape[1], call.bias is not None, softcap != 0)
     backend = select(call.backend, states.device, call.dtype, "head", kind)
-    return Walk(backend, Head(call.weight, call.bias, shard), rows)
+    return Walk(backend, Head(call.weight, call.bias, shard, _adapter(call)), rows)
+
+
+def trained_inputs(call: HeadCall) -> tuple[str, str, str]:
+    """The names of the fields that `needs` speaks of."""
+    return "hidden", "weight" if call.adapter is None else "adapter", "bias"
+
+
+def _adapter(call: HeadCall) -> Adapter | None:
+    if call.adapter is None:
+        return None
+    return Replaced(call.adapter, call.replaced) if call.replaced else LowRank(call.adapter)
 
 
 def _take(values: Tensor, positions: Tensor | None) -> Tensor:
@@ -72,7 +111,8 @@ def _take(values: Tensor, positions: Tensor | None) -> Tensor:
 
 def check_still_there(call: HeadCall) -> None:
     """FSDP and DeepSpeed empty a parameter in place, which can happen at any time."""
-    check_head(call.hidden, call.weight, call.bias, sharded=call.group is not None)
+    hidden = call.hidden if call.adapter is None else call.hidden[..., : call.weight.shape[-1]]
+    check_head(hidden, call.weight, call.bias, sharded=call.group is not None)
     for name in ("hidden", "weight", "bias"):
         if (tensor := getattr(call, name)) is not None:
             check_allocated(name, tensor)

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastalign.arguments import check_label_range, scalar
-from fastalign.backends.interface import Incoming, Stats, accumulator_dtype
+from fastalign.arguments import check_label_range
+from fastalign.backends.interface import Incoming, Stats
 from fastalign.backends.per_token import per_token
 from fastalign.backends.registry import select
 from fastalign.logprobs import sharding
@@ -26,11 +26,13 @@ from fastalign.logprobs.backward.interface import Upstream
 from fastalign.logprobs.backward.shortlist import give_up
 from fastalign.logprobs.head_call import (
     HeadCall,
+    call_of,
     cast_to,
     check_still_there,
     minus,
     numbers_of,
     start_walk,
+    trained_inputs,
 )
 from fastalign.logprobs.lazy import LazyLogits
 from fastalign.logprobs.operators import Derivative, operator
@@ -70,22 +72,8 @@ def from_hidden(
     """Flat results for `logits`. For `entropy_grad` see `backward.choose`."""
     if targets.live_rows is None:
         targets.live_rows = live_rows(_Labels(targets.ids, targets.backend))
-    inputs = (logits._hidden, logits._weight, logits._bias)
-    traced = torch.compiler.is_compiling() and logits._numbers != [1, 0, 0]
-    call = HeadCall(
-        *inputs,
-        numbers=[] if traced else logits._numbers,
-        traced_numbers=torch.stack([scalar(x) for x in logits._numbers]) if traced else None,
-        dtype=logits._dtype,
-        group=logits._group,
-        targets=targets.ids,
-        inverse_temperature=targets.inverse_temperature(accumulator_dtype(logits._dtype)),
-        shift=targets.shift,
-        backend=targets.backend,
-        needs=[torch.is_grad_enabled() and x is not None and x.requires_grad for x in inputs],
-    )
     found = head_forward(
-        call,
+        call_of(logits, targets),
         targets.live_rows,
         _Options(AUTO if isinstance(logits._cache, str) else logits._cache, extras, entropy_grad),
     )
@@ -173,23 +161,24 @@ def _head_backward(
 def _complete(call: HeadCall, *_: object, **gradients: Tensor | None) -> _Gradients:
     """A missing gradient is 0. An operator cannot return None, so an unwanted one is empty."""
 
-    def complete(name: str, needed: bool) -> Tensor:
-        gradient, of = gradients.get(name), getattr(call, name)
+    def complete(name: str, field: str, needed: bool) -> Tensor:
+        gradient, of = gradients.get(name), getattr(call, field)
         if not needed:
             return call.hidden.new_empty(0)
         if gradient is not None:
             return cast_to(gradient, of.dtype)
-        keeps_layout = name == "weight" and is_transposed(of)
+        keeps_layout = field == "weight" and is_transposed(of)
         return torch.zeros_like(of) if keeps_layout else of.new_zeros(of.shape)
 
-    return _Gradients(*map(complete, _Gradients._fields, call.needs))
+    return _Gradients(*map(complete, _Gradients._fields, trained_inputs(call), call.needs))
 
 
 def _differentiate(
     call: HeadCall, live: LiveRows, saved: _Results, grads: _Results
 ) -> dict[str, Tensor | None]:
-    found = head_backward(call, live, saved, Incoming.of(saved, grads))._asdict()
-    return {name: found[name] for name, needed in zip(found, call.needs, strict=True) if needed}
+    found = head_backward(call, live, saved, Incoming.of(saved, grads))
+    fields = zip(trained_inputs(call), found, call.needs, strict=True)
+    return {field: gradient for field, gradient, needed in fields if needed}
 
 
 live_rows = operator(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -36,7 +37,17 @@ class LazyLogits:
             logits' gradient. At most 0.25. Forward stays exact.
     """
 
-    __slots__ = ("_bias", "_cache", "_dtype", "_group", "_hidden", "_numbers", "_weight")
+    __slots__ = (
+        "_adapter",
+        "_bias",
+        "_cache",
+        "_dtype",
+        "_group",
+        "_hidden",
+        "_numbers",
+        "_replaced",
+        "_weight",
+    )
 
     def __init__(
         self,
@@ -62,9 +73,19 @@ class LazyLogits:
         self._hidden, self._weight, self._bias, self._group = hidden, weight, bias, group
         self._numbers = [scale, softcap, grad_noise]
         self._cache, self._dtype = cache_bytes, _matmul_dtype(hidden, weight)
+        self._adapter: Tensor | None = None
+        self._replaced: list[int] = []
 
     def __repr__(self) -> str:
         return f"LazyLogits(hidden={list(self._hidden.shape)}, weight={list(self._weight.shape)})"
+
+
+def with_adapter(
+    logits: LazyLogits, states: Tensor, adapter: Tensor, replaced: Sequence[int]
+) -> LazyLogits:
+    """Gives a whole, frozen head one of `logprobs.adapters`, and the states that go with that."""
+    logits._hidden, logits._adapter, logits._replaced = states, adapter, list(replaced)
+    return logits
 
 
 def check_backward_options(

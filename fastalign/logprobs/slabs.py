@@ -24,6 +24,7 @@ from fastalign.backends.interface import (
     accumulator_dtype,
 )
 from fastalign.backends.per_token import per_token
+from fastalign.logprobs.adapters import Adapter
 from fastalign.logprobs.sharding import Shard
 
 #: Each column's part of a cache starts at a multiple of this, so that kernels can use wide stores.
@@ -36,10 +37,19 @@ class Head(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     shard: Shard
+    adapter: Adapter | None = None
+
+    def gather(self, ids: Tensor, like: Tensor) -> Tensor:
+        """The rows `ids`, as the kernels multiply them with the hidden states `like`."""
+        rows = self.weight.index_select(0, ids).to(like.dtype)
+        if self.adapter is not None:
+            rows = torch.nn.functional.pad(rows, (0, like.shape[1] - rows.shape[1]))
+            self.adapter.apply(ids, rows)
+        return rows
 
 
 class Needs(NamedTuple):
-    """Which gradients are wanted."""
+    """Which gradients are wanted. For a head with an adapter, `weight` means the adapter's."""
 
     hidden: bool
     weight: bool
@@ -70,18 +80,21 @@ class Walk:
 
     def slabs(self, cache: HeadCache | None = None) -> Iterator[Slab]:
         """A head of another type or layout is converted a slab at a time, never as a whole."""
-        (whole, bias, _), hidden, width = self.head, self.rows.hidden, self.kernels.width
+        (whole, bias, _, adapter), hidden, width = self.head, self.rows.hidden, self.kernels.width
         bias = None if bias is None else bias.to(accumulator_dtype(hidden.dtype)).contiguous()
         converted = None
-        if whole.dtype != hidden.dtype or not whole.is_contiguous():
-            converted = self.backend.empty_large(whole[:width].shape, hidden)
+        if whole.dtype != hidden.dtype or not whole.is_contiguous() or adapter is not None:
+            shape = torch.Size((min(width, whole.shape[0]), hidden.shape[1]))
+            converted = self.backend.empty_large(shape, hidden)
         split = 0 if cache is None else cache.split
         for start in (*range(0, split, width), *range(split, whole.shape[0], width)):
             stop = min(start + width, split if start < split else whole.shape[0])
             weight = whole[start:stop]
             if converted is not None:
-                self.backend.copy(weight, converted[: weight.shape[0]])
-                weight = converted[: weight.shape[0]]
+                self.backend.copy(weight, converted[: stop - start, : whole.shape[1]])
+                weight = converted[: stop - start]
+                if adapter is not None:
+                    adapter.apply(slice(start, stop), weight)
             yield Slab(start, weight, None if bias is None else bias[start:stop])
 
     def empty_weight_grad(self) -> Tensor:
@@ -90,6 +103,13 @@ class Walk:
         if is_transposed(weight):
             return self.backend.empty_large(weight.T.shape, weight).T
         return self.backend.empty_large(weight.shape, weight)
+
+    def zero_weight_grad(self) -> Tensor:
+        """Likewise, and 0. An adapter's is a sum of parts, and so in the accumulator's type."""
+        if (adapter := self.head.adapter) is None:
+            return self.empty_weight_grad().zero_()
+        dtype = accumulator_dtype(self.rows.hidden.dtype)
+        return adapter.values.new_zeros(adapter.values.shape, dtype=dtype)
 
     def measure(self, extras: bool, cache: HeadCache | None = None) -> Stats:
         """Forward, which fills `cache` on the way."""
@@ -121,15 +141,17 @@ class Walk:
             else None
         )
         bias_grad = coefficients.new_empty(weight.shape[0]) if needs.bias else None
-        staging = None
+        staging, adapter = None, self.head.adapter
         if needs.weight and weight_grad is None:
-            weight_grad = self.empty_weight_grad()
+            weight_grad = self.empty_weight_grad() if adapter is None else self.zero_weight_grad()
         if weight_grad is not None and not weight_grad.is_contiguous():
             staging = backend.empty_large(weight[: kernels.width].shape, weight)
         for slab in self.slabs(cache):
             columns = slice(slab.start, slab.start + slab.weight.shape[0])
             kernels.gradient(slab, coefficients, cache.of(slab) if cache else None, slots)
-            if weight_grad is not None:
+            if weight_grad is not None and adapter is not None:
+                adapter.add_gradient(columns, kernels, self.rows.hidden, weight_grad)
+            elif weight_grad is not None:
                 out = weight_grad[columns] if staging is None else staging[: slab.weight.shape[0]]
                 kernels.write_weight_grad(out)
                 if staging is not None:

@@ -41,7 +41,7 @@ def zero3(folder):
     # Gloo serves as well as the shared-memory all-reduce, which would have to be compiled.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
-    for kind in ("biased", "tied", "trimmed", "lora", "saved head", "trl"):
+    for kind in ("biased", "tied", "trimmed", "lora", "head lora", "saved head", "trl"):
         if kind == "trl":
             model, alone = patch(make_trainer("DPO", folder)).model, tiny_model()
             alone.load_state_dict(model.state_dict())

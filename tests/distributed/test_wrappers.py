@@ -30,6 +30,8 @@ MODELS = {
     "tied": lambda: tiny_model("gemma2"),
     "trimmed": lambda: tiny_model("inkling_text", unpadded_vocab_size=70),
     "lora": lambda: with_lora(tiny_model()),
+    "head lora": lambda: with_lora(tiny_model(), target_modules=["q_proj", "lm_head"]),
+    "tokens": lambda: with_lora(tiny_model(), trainable_token_indices={"lm_head": [40, 5]}),
     "saved head": lambda: with_lora(tiny_model(), modules_to_save=["lm_head"]),
 }
 
@@ -76,6 +78,7 @@ def ddp(kind, options, idle):
         ("plain", {"static_graph": True}, False),
         ("lora", {}, True),
         ("saved head", {}, False),
+        ("head lora", {}, True),
     ],
     ids=str,
 )
@@ -129,6 +132,8 @@ def fsdp(kind, unit, idle):
         ("tied", "embedding and head", False),
         ("lora", "root", False),
         ("lora", "head", True),
+        ("head lora", "head", True),
+        ("tokens", "root", False),
         ("saved head", "root", False),
         ("saved head", "head", False),
         ("saved head", "saved copy", True),

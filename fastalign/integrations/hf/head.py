@@ -20,13 +20,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 
 from fastalign import LazyLogits
+from fastalign.integrations.hf.adapters import Projection
 from fastalign.integrations.hf.modules import head_intercepted, intercepted, refusal, undisturbed
+from fastalign.logprobs.lazy import with_adapter
 
 _TINY = 2.0**-30
 _SWEEP = 100.0
@@ -41,25 +42,22 @@ class Head:
     softcap: float | None
     columns: int | None
 
-    def logits(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, **options: Any
-    ) -> LazyLogits:
-        if self.columns is not None:
-            columns = self.columns
-            if isinstance(weight, DTensor):
+    def logits(self, states: Tensor, projection: Projection, **options: Any) -> LazyLogits:
+        if (columns := self.columns) is not None:
+            if isinstance(projection.weight, DTensor):
                 # Slicing a DTensor along its shards would gather the whole head.
-                options["process_group"] = weight.device_mesh.get_group()
-                columns = max(0, columns - _first_column(weight))
-                weight, bias = local(weight), None if bias is None else local(bias)
-            weight, bias = weight[:columns], None if bias is None else bias[:columns]
-        return LazyLogits(
-            hidden,
-            weight,
-            bias,
-            scale=self.scale,
-            softcap=self.softcap,
-            **options,
-        )
+                options["process_group"] = projection.weight.device_mesh.get_group()
+                columns = max(0, columns - _first_column(projection.weight))
+            projection = _local_part(projection).trimmed(columns)
+        weight, bias, adapter, replaced = projection
+        hidden = states if adapter is None else states[..., : weight.shape[1]]
+        logits = LazyLogits(hidden, weight, bias, scale=self.scale, softcap=self.softcap, **options)
+        return logits if adapter is None else with_adapter(logits, states, adapter, replaced)
+
+
+def _local_part(projection: Projection) -> Projection:
+    weight, bias = projection.weight, projection.bias
+    return projection._replace(weight=local(weight), bias=None if bias is None else local(bias))
 
 
 def local(tensor: Tensor) -> Tensor:
@@ -108,19 +106,15 @@ class _Probe:
         self.sent: Tensor | None = None
         self.output: Any = None
 
-    def project(self, layer: nn.Linear, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
+    def project(self, layer: Projection, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
         if self.projected is not None:
             raise refusal(self.model, "its forward calls the head more than once")
         if hidden.dim() != 3:
             raise refusal(self.model, f"its head takes {tuple(hidden.shape)}, not [B, T, H]")
-        weight, bias = layer.weight, layer.bias
         rows = hidden[:1, :: max(1, hidden.shape[1] // _ROWS)].contiguous()
-        result = forward(rows)
-        expected = F.linear(
-            whole(rows).to(weight.dtype), local(weight), None if bias is None else local(bias)
-        )
-        self.projected = expected, _first_column(weight), weight.shape[0]
-        return result
+        expected = _local_part(layer).of_a_few(whole(rows))
+        self.projected = expected, _first_column(layer.weight), layer.weight.shape[0]
+        return forward(rows)
 
     def swap_logits(self, head: nn.Module, args: Any, result: Tensor) -> Tensor | None:
         if self.projected is None or threading.get_ident() != self.thread:

@@ -10,11 +10,19 @@ from itertools import takewhile
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PreTrainedModel
 
 from fastalign.arguments import FLOAT_DTYPES
+from fastalign.integrations.hf.adapters import (
+    Adaptation,
+    Projection,
+    adapt,
+    adapted_method,
+    objection,
+)
 
 
 def refusal(model: nn.Module, cause: str) -> NotImplementedError:
@@ -61,6 +69,23 @@ def without_replication(model: nn.Module) -> nn.Module:
 @torch.compiler.disable
 def find_projections(model: PreTrainedModel) -> list[nn.Linear]:
     """The linear layers that may project to the vocabulary. Each forward calls one of them."""
+    layers = [layer.base_layer if adapted_method(layer) else layer for layer in _head_layers(model)]
+    for layer in layers:
+        name = f"{type(layer).__module__}.{type(layer).__name__}"
+        if hasattr(layer, "base_layer") or hasattr(layer, "token_adapter"):
+            raise refusal(
+                model,
+                f"its head has a {name}, and only one plain LoRA or trainable tokens are "
+                "supported there. Move the head from target_modules to modules_to_save",
+            )
+        if not _is_linear(layer):
+            raise refusal(model, f"its head is a {name}, not a plain torch.nn.Linear")
+    return layers
+
+
+@torch.compiler.disable
+def _head_layers(model: PreTrainedModel) -> list[Any]:
+    """The head, or PEFT's copies of it, with any adapter on."""
     head = model.get_output_embeddings()
     if head is None:
         raise TypeError(
@@ -71,24 +96,7 @@ def find_projections(model: PreTrainedModel) -> list[nn.Linear]:
     layers = [head]
     if hasattr(head, "modules_to_save"):
         layers = [head.original_module, *head.modules_to_save.values()]
-    for layer in layers:
-        if hasattr(layer, "token_adapter"):
-            raise refusal(
-                model,
-                "PEFT's trainable tokens reach its head. Remove trainable_token_indices, and list "
-                "the embedding and the head in modules_to_save (with ensure_weight_tying=True if "
-                "they are tied)",
-            )
-        if hasattr(layer, "base_layer"):
-            raise refusal(
-                model,
-                "it has an adapter such as LoRA on the head. Move the head from target_modules to "
-                "modules_to_save",
-            )
-        if not _is_linear(layer):
-            name = f"{type(layer).__module__}.{type(layer).__name__}"
-            raise refusal(model, f"its head is a {name}, not a plain torch.nn.Linear")
-    return layers
+    return [getattr(layer, "token_adapter", layer) for layer in layers]
 
 
 def _is_linear(layer: nn.Module) -> bool:
@@ -105,7 +113,8 @@ def _is_linear(layer: nn.Module) -> bool:
 
 @contextmanager
 def head_intercepted(model: PreTrainedModel, project: Callable[..., Any]) -> Iterator[None]:
-    """Run `project(layer, original_forward, hidden)` as the projection to the vocabulary."""
+    """Run `project(projection, original_forward, states)` as the projection to the vocabulary."""
+    projections = _Projections(model, project)
 
     def by_rows(_: nn.Module, forward: Callable[..., Any], hidden: Any, **kwargs: Any) -> Any:
         if len(hidden) > 1:
@@ -118,11 +127,56 @@ def head_intercepted(model: PreTrainedModel, project: Callable[..., Any]) -> Ite
 
     head = model.get_output_embeddings()
     copies = [head] if hasattr(head, "_mixed_batch_forward") else []
-    with (
-        intercepted(find_projections(model), project),
-        intercepted(copies, by_rows, "_mixed_batch_forward"),
-    ):
+    with ExitStack() as stack:
+        stack.enter_context(intercepted(find_projections(model), projections.linear))
+        stack.enter_context(intercepted(copies, by_rows, "_mixed_batch_forward"))
+        for layer in _head_layers(model):
+            if method := adapted_method(layer):
+                stack.enter_context(intercepted([layer], projections.adapted, method))
         yield
+
+
+class _Projections:
+    """Projects inside the base layer's call, where its weight is gathered, with any adapter."""
+
+    def __init__(self, model: PreTrainedModel, project: Callable[..., Any]) -> None:
+        self.model, self.project = model, project
+        self.pending: tuple[Adaptation, Callable[[Tensor], Tensor]] | None = None
+        self.runs_original = False
+
+    def adapted(
+        self, layer: Any, forward: Callable[..., Tensor], hidden: Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        if cause := objection(layer, kwargs):
+            raise refusal(self.model, cause)
+
+        def original(states: Tensor) -> Tensor:
+            self.runs_original = True
+            try:
+                return forward(states[..., : hidden.shape[-1]], *args, **kwargs)
+            finally:
+                self.runs_original = False
+
+        self.pending = adapt(layer, hidden, *args), original
+        return layer.base_layer(hidden)
+
+    def linear(self, layer: nn.Linear, forward: Callable[..., Tensor], hidden: Tensor) -> Any:
+        if self.runs_original:
+            return forward(hidden)
+        pending, self.pending = self.pending, None
+        if pending is None or pending[0].adapter is None:
+            return self.project(Projection(layer.weight, layer.bias), forward, hidden)
+        (states, adapter, replaced), original = pending
+        if layer.weight.requires_grad:
+            raise refusal(
+                self.model,
+                "its head has an adapter, and the weight below that trains too. Freeze the weight, "
+                "or train the head without an adapter",
+            )
+        if isinstance(layer.weight, DTensor):
+            raise refusal(self.model, "its head has an adapter, and is split by tensor parallelism")
+        projection = Projection(layer.weight, layer.bias, adapter, replaced)
+        return self.project(projection, original, states.to(hidden.device))
 
 
 @contextmanager

@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from transformers import Cache, PreTrainedModel
 
 import fastalign
+from fastalign.integrations.hf.adapters import Projection
 from fastalign.integrations.hf.bypass import Bypass
 from fastalign.integrations.hf.head import Head, learn_head, local, whole
 from fastalign.integrations.hf.modules import (
@@ -96,7 +97,7 @@ def score(
     wants_gradient = torch.is_grad_enabled()
     calls = 0
 
-    def project(layer: nn.Linear, forward: Any, hidden: Tensor) -> Tensor:
+    def project(layer: Projection, forward: Any, hidden: Tensor) -> Tensor:
         nonlocal calls
         calls += 1
         if wants_gradient and not torch.is_grad_enabled():
@@ -117,7 +118,7 @@ def score(
 
 
 def _statistics(
-    layer: nn.Linear, head: Head, hidden: Tensor, labels: Tensor, options: Options
+    layer: Projection, head: Head, hidden: Tensor, labels: Tensor, options: Options
 ) -> dict[str, Tensor]:
     labels, temperature = labels.to(hidden.device), options.temperature
     if isinstance(temperature, Tensor):
@@ -133,8 +134,7 @@ def _statistics(
         states = hidden.float() if options.float32 else hidden
         logits = head.logits(
             states,
-            layer.weight,
-            layer.bias,
+            layer,
             cache_bytes=options.cache_bytes,
             grad_noise=options.grad_noise,
         )
@@ -148,4 +148,6 @@ def _statistics(
         backend=options.backend,
     )
     values = {item.name: getattr(stats, item.name) for item in fields(stats)}
+    if layer.adapter is not None:
+        hidden = hidden[..., : layer.weight.shape[1]]
     return {name: value for name, value in values.items() if value is not None} | {"hidden": hidden}

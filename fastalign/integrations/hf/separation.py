@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
+from fastalign.integrations.hf.adapters import Projection
 from fastalign.integrations.hf.head import whole
 from fastalign.integrations.hf.modules import head_intercepted, undisturbed
 from fastalign.integrations.hf.packing import Packing
@@ -108,7 +109,7 @@ def _second_sequence(
     """The second sequence's hidden states, in the dtype of the head's matmul."""
     seen = []
 
-    def project(layer: nn.Linear, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
+    def project(layer: Projection, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
         logits = forward(hidden)
         seen.append(whole(hidden)[:, -_LENGTH:].to(logits.dtype))
         return logits

@@ -24,7 +24,8 @@ def plan_cache(walk: Walk, weight_trains: bool, cache_bytes: int | None) -> tupl
     """How many tokens the cache holds, and how many the head's gradient has room for."""
     weight, hidden = walk.head.weight, walk.rows.hidden
     row_bytes, token_bytes = weight.shape[1] * weight.itemsize, weight.shape[0] * hidden.itemsize
-    fits = weight_trains and row_bytes % hidden.itemsize == 0 and not is_transposed(weight)
+    has_buffer = weight_trains and walk.head.adapter is None
+    fits = has_buffer and row_bytes % hidden.itemsize == 0 and not is_transposed(weight)
     free = allowed = row_bytes // hidden.itemsize if fits else 0
     if token_bytes == 0:
         return 0, 0

@@ -50,7 +50,7 @@ class FrozenHead(Backward):
             total *= (((new_max - maximum) - log_sum).exp() * base)[:, None]
             columns = rows.targets.clamp(0, len(weight) - 1)
             target = torch.where(columns == rows.targets, target, 0)
-            total.addcmul_(weight[columns].to(rows.hidden.dtype), target[:, None])
+            total.addcmul_(walk.head.gather(columns, rows.hidden), target[:, None])
         return stats
 
     def gradients(self, upstream: Upstream) -> Gradients:

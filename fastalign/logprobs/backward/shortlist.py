@@ -72,6 +72,9 @@ class Shortlist(Backward):
         self._rows = dataclasses.replace(rows, hidden=rows.hidden.new_empty(0))
         self._squares = moments.new_empty((blocks, len(walk.head.weight)))
         scratch = moments.new_zeros((blocks * merged, kernels.width if merged > 1 else 0))
+        self._always = moments.new_zeros(len(walk.head.weight), dtype=torch.bool)
+        if walk.head.adapter is not None:
+            walk.head.adapter.keep(self._always)
         target_logits = _target_logits(walk)
         for slab in walk.slabs():
             own = self._squares[:, slab.start : slab.start + len(slab.weight)]
@@ -95,7 +98,7 @@ class Shortlist(Backward):
             tokens.new_zeros(()) if upstream.entropy is None else upstream.entropy.ne(0).any()
         )
         columns = chosen_first(kept.any(0))
-        adds_up = len(kept) > 1 and upstream.needs.weight
+        adds_up = len(kept) > 1 and upstream.needs.weight and upstream.call.adapter is None
         at_once = max(count, _CPU_SUMMED if kept.is_cpu else _ACCELERATOR_SUMMED)
         at_once = at_once if adds_up else max(vocabulary, 1)
         kept = _in_rows(kept[:, columns], at_once).transpose(0, 1)
@@ -138,7 +141,7 @@ class Shortlist(Backward):
         is_ours = active & (rows.targets >= 0) & (rows.targets < vocabulary)
         targets = _in_rows(torch.where(is_ours, rows.targets + 1, 0), run)
         is_target = bounds.new_zeros((len(bounds), vocabulary + 1), dtype=torch.bool)
-        is_target = is_target.scatter_(1, targets, True)[:, 1:]
+        is_target = is_target.scatter_(1, targets, True)[:, 1:] | self._always
         budget = self._noise**2 * at_target.sum() * (vocabulary / upstream.shard.vocabulary)
         odds = sampling.keep_probabilities(bounds, is_target, budget)
         odds = torch.where(
@@ -150,7 +153,7 @@ class Shortlist(Backward):
 class _Sums:
     """The gradients, added up over the runs for one set of kept columns after another.
 
-    Unless it `adds_up`, there is one run, whose rows of `dW` go straight to their places.
+    Unless it `adds_up`, rows of `dW` go straight to their places: there is one run, or an adapter.
     """
 
     def __init__(self, walk: Walk, coefficients: Tensor, needs: Needs, adds_up: bool) -> None:
@@ -158,7 +161,7 @@ class _Sums:
         self._adds_up = adds_up
         self.gradients = Gradients(
             coefficients.new_zeros(walk.rows.hidden.shape) if needs.hidden else None,
-            walk.empty_weight_grad().zero_() if needs.weight else None,
+            walk.zero_weight_grad() if needs.weight else None,
             coefficients.new_zeros(len(weight)) if needs.bias else None,
         )
 
@@ -170,7 +173,7 @@ class _Sums:
 
     def add(self, span: slice, places: Tensor, factors: Tensor) -> None:
         """Adds the share of the tokens in `span`, for the present columns at `places`."""
-        (weight, bias, _), rows = self._walk.head, self._walk.rows
+        head, rows = self._walk.head, self._walk.rows
         rows_grad, weight_grad, bias_grad = self.gradients
         columns, targets = self._columns[places], rows.targets[span]
         found = torch.searchsorted(columns, targets).clamp_(max=len(columns) - 1)
@@ -186,16 +189,17 @@ class _Sums:
             self._coefficients[:, span].contiguous(),
         )
         own_rows_grad = None if rows_grad is None else kernels.new_hidden_grad()
-        staging = self._empty(0 if weight_grad is None else min(kernels.width, len(columns)))
+        stages = weight_grad is not None and head.adapter is None
+        staging = self._empty(min(kernels.width, len(columns)) if stages else 0)
         for start in range(0, len(columns), kernels.width):
             some = slice(start, start + kernels.width)
             ids = columns[some]
-            slab_bias = None if bias is None else bias[ids].to(factors.dtype)
-            slab = Slab(
-                start, weight.index_select(0, ids).to(rows.hidden.dtype), slab_bias, factors[some]
-            )
+            bias = None if head.bias is None else head.bias[ids].to(factors.dtype)
+            slab = Slab(start, head.gather(ids, rows.hidden), bias, factors[some])
             kernels.gradient(slab, coefficients, None, None)
-            if weight_grad is not None:
+            if weight_grad is not None and head.adapter is not None:
+                head.adapter.add_gradient(ids, kernels, rows.hidden, weight_grad)
+            elif weight_grad is not None:
                 kernels.write_weight_grad(staging[: len(ids)])
                 if self._adds_up:
                     self._weight_sum.index_add_(0, places[some], staging[: len(ids)])
@@ -223,12 +227,12 @@ class _Sums:
 
 def _target_logits(walk: Walk) -> Tensor:
     """Each token's own `z`, on every rank. Only `s` uses it, so its rounding does not matter."""
-    (weight, bias, shard), rows = walk.head, walk.rows
+    (weight, bias, shard, _), rows = walk.head, walk.rows
     dtype = accumulator_dtype(rows.hidden.dtype)
     logits = rows.hidden.new_zeros(len(rows.hidden), dtype=dtype)
     if len(weight) > 0:
         columns = rows.targets.clamp(0, len(weight) - 1)
-        picked = weight.index_select(0, columns).to(rows.hidden.dtype).to(dtype)
+        picked = walk.head.gather(columns, rows.hidden).to(dtype)
         logits = picked.mul_(rows.hidden).sum(1) + (0 if bias is None else bias[columns].to(dtype))
         logits = torch.where(columns == rows.targets, logits, 0)
     logits = (logits if shard.group is None else shard.add_up(logits)) * rows.scale

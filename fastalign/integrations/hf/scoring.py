@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from transformers import Cache, PreTrainedModel
 
 import fastalign
+from fastalign.integrations.hf.adapters import Projection
 from fastalign.integrations.hf.bypass import Bypass
 from fastalign.integrations.hf.head import Head, learn_head, local, whole
 from fastalign.integrations.hf.modules import (
@@ -103,7 +104,7 @@ def score(
         sharing = Sharing(model, call, inputs, labels, options.shift, options.virtual_tokens)
     shared = nullcontext() if sharing is None else sharing.active()
 
-    def project(layer: nn.Linear, forward: Any, hidden: Tensor) -> Tensor:
+    def project(layer: Projection, forward: Any, hidden: Tensor) -> Tensor:
         nonlocal calls
         calls += 1
         if wants_gradient and not torch.is_grad_enabled():
@@ -127,7 +128,7 @@ def score(
 
 
 def _statistics(
-    layer: nn.Linear, head: Head, hidden: Tensor, labels: Tensor, options: Options
+    layer: Projection, head: Head, hidden: Tensor, labels: Tensor, options: Options
 ) -> dict[str, Tensor]:
     labels, temperature = labels.to(hidden.device), options.temperature
     if isinstance(temperature, Tensor):
@@ -143,8 +144,7 @@ def _statistics(
         states = hidden.float() if options.float32 else hidden
         logits = head.logits(
             states,
-            layer.weight,
-            layer.bias,
+            layer,
             cache_bytes=options.cache_bytes,
             grad_noise=options.grad_noise,
         )
@@ -158,4 +158,6 @@ def _statistics(
         backend=options.backend,
     )
     values = {item.name: getattr(stats, item.name) for item in fields(stats)}
+    if layer.adapter is not None:
+        hidden = hidden[..., : layer.weight.shape[1]]
     return {name: value for name, value in values.items() if value is not None} | {"hidden": hidden}

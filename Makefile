@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find csrc benchmarks tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*.py) $(filter csrc/%,$(NATIVE))
 
-.PHONY: demo test test-long test-installs lint bench gpu-check
+.PHONY: demo test test-long test-families test-installs lint bench gpu-check
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/train_dpo.py
@@ -15,6 +15,9 @@ test: $(VENV)/.dev
 
 test-long: $(VENV)/.dev
 	$(BIN)/python -m tests.backends.cpu.long_run
+
+test-families: $(VENV)/.dev
+	$(BIN)/python -m tests.integrations.families
 
 test-installs:
 	$(PYTHON) tests/installs.py

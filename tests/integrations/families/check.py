@@ -1,0 +1,105 @@
+"""One family: `share_prefixes=True` and TRL's own head, against the model's forward."""
+
+import warnings
+
+import torch
+from trl.trainer.utils import add_fused_lm_head
+
+from fastalign.integrations import hf
+from tests.integrations.families.pictures import image_batch
+from tests.integrations.families.small import small_model
+from tests.integrations.models import gradients, logprobs_of, uneven_sum
+from tests.integrations.sharing import forked_batch
+
+TOLERANCE = 1e-4
+
+
+def check(family):
+    """Yields the result's fields as they become known, so that a crash shows where it was."""
+    try:
+        model = small_model(family)
+        with torch.no_grad():
+            finite = _own(model, forked_batch(scale=2))[0].isfinite().all()
+        if not finite:
+            raise ValueError("its own forward is not finite")
+    except Exception as error:
+        yield {"unbuilt": _first_line(error)}
+        return
+    yield {"built": type(model).__name__}
+    yield {"text": _outcome(model, _text_cases(model))}
+    if (inputs := image_batch(model)) is not None:
+        yield {"images": _outcome(model, [inputs])}
+    if not model.config.is_encoder_decoder:
+        yield {"trl": _trl_head(model)}
+
+
+def _text_cases(model):
+    config = model.config.get_text_config()
+    routers = {"output_router_logits": True} if hasattr(config, "output_router_logits") else {}
+    yield forked_batch("right", scale=2) | routers
+    model.set_attn_implementation("eager")
+    yield forked_batch("both", scale=2)
+    inputs = forked_batch("left", scale=2)
+    yield inputs | {"position_ids": (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)}
+
+
+def _own(model, inputs):
+    output = model(**{name: x for name, x in inputs.items() if name != "labels"}, use_cache=False)
+    return logprobs_of(output.logits.double(), inputs["labels"]), getattr(output, "aux_loss", None)
+
+
+def _outcome(model, cases):
+    errors, saved = [], []
+    for inputs in cases:
+        try:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                stats = hf.token_stats(model, **inputs, outputs=(), share_prefixes=True)
+            errors.append(_error(model, (stats.logprobs, stats.aux_loss), _own(model, inputs)))
+        except Exception as error:
+            if isinstance(error, NotImplementedError) or "no language-model head" in str(error):
+                return {"status": "refused", "cause": _first_line(error)}
+            try:
+                uneven_sum(_own(model, inputs)[0]).backward()
+            except Exception:
+                continue  # the model does not take this case itself
+            return {"status": "crashed", "cause": _first_line(error)}
+        saved.append(float(stats.saved_share))
+    if not errors:
+        return {"status": "untrainable"}
+    right = all(error <= TOLERANCE for error in errors) and min(saved) > 0
+    unshared = any("only removes the padding" in str(warning.message) for warning in caught)
+    return {"status": "right" if right else "wrong", "error": max(errors), "unshared": unshared}
+
+
+def _error(model, *results):
+    """The larger of the relative errors of the log-probs and of the whole gradient."""
+    values, slopes = [], []
+    for logprobs, aux_loss in results:
+        loss = uneven_sum(logprobs) + (0 if aux_loss is None else 100 * aux_loss)
+        found = gradients(model, loss)
+        each = [found.get(name, torch.zeros_like(p)) for name, p in model.named_parameters()]
+        slopes.append(torch.cat([x.flatten() for x in each]))
+        values.append(logprobs.detach().double())
+    errors = [(got - own).norm() / own.norm() for got, own in (values, slopes)]
+    return float(torch.stack(errors).max())
+
+
+@torch.no_grad()
+def _trl_head(model):
+    inputs = forked_batch(scale=2)
+    if (head := model.get_output_embeddings()) is not None:
+        for parameter in head.parameters():  # a softcap shows only on large logits
+            parameter.mul_(8)
+    expected = _own(model, inputs)[0][:, 1:]
+    try:
+        add_fused_lm_head(model)
+        got = model(**inputs, fused_lm_head=True).log_probs
+    except Exception as error:
+        return {"status": "fails", "cause": _first_line(error)}
+    gap = float((got - expected).norm() / expected.norm())
+    return {"status": "same" if gap <= TOLERANCE else "differs", "error": gap}
+
+
+def _first_line(error):
+    return f"{type(error).__name__}: {' '.join(str(error).split())[:400]}"

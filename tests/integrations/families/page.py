@@ -1,0 +1,94 @@
+"""docs/model-families.md, from the results of the sweep."""
+
+import re
+import textwrap
+from collections import defaultdict
+from importlib.metadata import version
+from pathlib import Path
+
+from tests.integrations.families.check import TOLERANCE
+
+PAGE = Path(__file__).parents[3] / "docs" / "model-families.md"
+
+
+def failed(result):
+    found = {result.get(part, {}).get("status") for part in ("text", "images")}
+    return "died" in result or bool(found & {"wrong", "crashed"})
+
+
+def render(results):
+    def having(part, status):
+        found = {family: result.get(part, {}) for family, result in results.items()}
+        return {family: x for family, x in found.items() if x.get("status") == status}
+
+    right, refused, pictured = (
+        having("text", "right"),
+        having("text", "refused"),
+        having("images", "right"),
+    )
+    unchecked = [family for family in results if family not in right | refused]
+    refused |= having("images", "refused")
+    worst = max(x["error"] for x in [*right.values(), *pictured.values()])
+    paragraphs = [
+        "# Model families",
+        f"`make test-families` writes this page. It builds each causal and image-text family of "
+        f"Transformers {version('transformers')} with a few narrow layers, random weights and "
+        f"short windows, and compares with the model's own forward, in float32 on a CPU. A family "
+        f"is named by its `config.model_type`.",
+        "## Shared prefixes",
+        f"With [`share_prefixes=True`](shared-prefixes.md), {len(right)} families are right on "
+        f"text and {len(having('text', 'refused'))} are refused. None is wrong. Each gets right, "
+        f"left and two-sided padding, its default attention and eager attention, and its experts' "
+        f"balance loss. Right means a relative error under {TOLERANCE:.0e}, in the log-probs and "
+        f"in the whole gradient. The largest is {worst:.0e}.",
+        "### Refused",
+        "Your model is [probed](shared-prefixes.md#what-is-refused) as it is configured, so it may "
+        "pass where its family's default config does not.",
+        _table("Cause", {family: _cause(x["cause"]) for family, x in refused.items()}),
+        "### Right",
+        _names(right),
+        "These were also checked with images, and share equal ones:",
+        _names(family for family, x in pictured.items() if not x["unshared"]),
+        "With images, these are right, but warn and only drop the padding:",
+        _names(family for family, x in pictured.items() if x["unshared"]),
+        "## TRL's own head",
+        f"TRL {version('trl')} scores tokens with a fused head of its own. It agrees with the "
+        f"model's forward on {len(having('trl', 'same'))} families. On these it gives other "
+        f"log-probs, with no error. fastalign follows the model or refuses it, so a patched "
+        f"trainer does not take the stock one's steps:",
+        _names(having("trl", "differs")),
+        "On these it raises an error:",
+        _names(having("trl", "fails")),
+        "A default config can hide a difference: TRL applies MPT's `logit_scale`, which the model "
+        "ignores, and does not trim Inkling's vocabulary. The sweep sets both.",
+        "## Not checked",
+        f"The sweep could not build these {len(unchecked)} small, or their own forward and "
+        f"backward do not run on text alone. The probe still decides for each model.",
+        _names(unchecked),
+    ]
+    wrap = {"width": 100, "break_on_hyphens": False, "break_long_words": False}
+    return "\n\n".join(x if x[0] == "|" else textwrap.fill(x, **wrap) for x in paragraphs) + "\n"
+
+
+def _cause(message):
+    """The cause alone, without the model's name, the details and the remedy."""
+    if "is an encoder-decoder" in message:
+        return "It is an encoder-decoder (with or without sharing)"
+    if "no language-model head" in message:
+        return "It has no language-model head (with or without sharing)"
+    kind, cause = re.match(r"\w+: fastalign cannot (\w+).*?: (.*?)(?: \(|\. |$)", message).groups()
+    cause = re.sub(r"^its .* layers mix", "some of its `layer_types` mix", cause)
+    return cause[0].upper() + cause[1:] + " (with or without sharing)" * (kind == "score")
+
+
+def _names(families):
+    return ", ".join(f"`{family}`" for family in families) or "None"
+
+
+def _table(title, causes):
+    groups = defaultdict(list)
+    for family, cause in causes.items():
+        groups[cause].append(family)
+    rows = sorted(groups.items(), key=lambda row: -len(row[1]))
+    lines = [f"| {cause} | {_names(families)} |" for cause, families in rows]
+    return "\n".join([f"| {title} | Families |", "|---|---|", *lines])

@@ -1,4 +1,4 @@
-"""Real chat and maths, from two public files in one folder. docs/benchmarks.md names them."""
+"""Real chat and maths, from public files in one folder. docs/benchmarks.md names them."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 FILES = {"chat": "pandalm_testset.json", "maths": "gsm8k_train_500.jsonl"}
+GROUPS_FILE = "gsm8k_model_solutions_200.jsonl"
 
 
 class Exchange(NamedTuple):
@@ -34,6 +35,17 @@ def read(folder: Path, kind: str) -> list[Exchange]:
             if lead and all(reply.strip() for reply in replies):
                 prompt = f"{row['instruction']}\n\n{row['input']}".strip()
                 found.append(Exchange(prompt, replies if lead > 0 else replies[::-1]))
+    random.Random(0).shuffle(found)
+    return found
+
+
+def read_groups(folder: Path) -> list[Exchange]:
+    """GSM8K's questions with four models' solutions each, unranked, in a fixed, shuffled order."""
+    found = []
+    for line in (folder / GROUPS_FILE).read_text(encoding="utf-8").splitlines():
+        row = json.loads(line)
+        solutions = (x["solution"] for x in row.values() if isinstance(x, dict))
+        found.append(Exchange(row["question"], tuple(solutions)))
     random.Random(0).shuffle(found)
     return found
 

@@ -181,12 +181,16 @@ class _Projections:
 
 @contextmanager
 def intercepted(
-    modules: Sequence[nn.Module], replacement: Callable[..., Any], method: str = "forward"
+    modules: Sequence[nn.Module],
+    replacement: Callable[..., Any],
+    method: str = "forward",
+    compiled: bool = False,
 ) -> Iterator[None]:
     """Run `replacement(module, original_forward, *args, **kwargs)` as each module's `method`.
 
     The modules' hooks still run around it, so FSDP and DeepSpeed have gathered the weights. Other
-    threads (one that generates, say) keep the original forward.
+    threads (one that generates, say) keep the original forward. Only with `compiled` does
+    `torch.compile` reach what `replacement` calls.
     """
     with ExitStack() as stack:
         for module in modules:
@@ -200,17 +204,17 @@ def intercepted(
                 stack.callback(setattr, module, name, original)
             else:
                 stack.callback(delattr, module, name)
-            setattr(module, name, _on_this_thread(module, original, replacement))
+            setattr(module, name, _on_this_thread(module, original, replacement, compiled))
         yield
 
 
 @torch.compiler.disable
 def _on_this_thread(
-    module: nn.Module, original: Callable[..., Any], replacement: Callable[..., Any]
+    module: nn.Module, original: Callable[..., Any], replacement: Callable[..., Any], compiled: bool
 ) -> Callable[..., Any]:
     thread = threading.get_ident()
 
-    @torch.compiler.disable
+    @torch.compiler.disable(recursive=not compiled)
     def forward(*args: Any, **kwargs: Any) -> Any:
         if threading.get_ident() != thread:
             return original(*args, **kwargs)

@@ -1,5 +1,6 @@
 """One family: `share_prefixes=True` and TRL's own head, against the model's forward."""
 
+import copy
 import warnings
 
 import torch
@@ -29,6 +30,7 @@ def check(family):
     yield {"text": _outcome(model, _text_cases(model))}
     if (inputs := image_batch(model)) is not None:
         yield {"images": _outcome(model, [inputs])}
+    yield {"half": _in_half_precision(copy.deepcopy(model).bfloat16())}
     if not model.config.is_encoder_decoder:
         yield {"trl": _trl_head(model)}
 
@@ -41,6 +43,16 @@ def _text_cases(model):
     yield forked_batch("both", scale=2)
     inputs = forked_batch("left", scale=2)
     yield inputs | {"position_ids": (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)}
+
+
+@torch.no_grad()
+def _in_half_precision(model):
+    """The probe must come to the same verdict where rounding hides more."""
+    try:
+        hf.token_logprobs(model, **forked_batch(), share_prefixes=True)
+    except Exception as error:
+        return {"status": "refused", "cause": _first_line(error)}
+    return {"status": "right"}
 
 
 def _own(model, inputs):

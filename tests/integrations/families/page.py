@@ -9,11 +9,13 @@ from pathlib import Path
 from tests.integrations.families.check import TOLERANCE
 
 PAGE = Path(__file__).parents[3] / "docs" / "model-families.md"
+_EITHER = {"right", "refused"}
 
 
 def failed(result):
     found = {result.get(part, {}).get("status") for part in ("text", "images")}
-    return "died" in result or bool(found & {"wrong", "crashed"})
+    half, text = (result.get(part, {}).get("status") for part in ("half", "text"))
+    return "died" in result or bool(found & {"wrong", "crashed"}) or {half, text} == _EITHER
 
 
 def render(results):
@@ -40,7 +42,8 @@ def render(results):
         f"text and {len(having('text', 'refused'))} are refused. None is wrong. Each gets right, "
         f"left and two-sided padding, its default attention and eager attention, and its experts' "
         f"balance loss. Right means a relative error under {TOLERANCE:.0e}, in the log-probs and "
-        f"in the whole gradient. The largest is {worst:.0e}.",
+        f"in the whole gradient. The largest is {worst:.0e}. In bfloat16 the same families are "
+        f"accepted and refused.",
         "### Refused",
         "Your model is [probed](shared-prefixes.md#what-is-refused) as it is configured, so it may "
         "pass where its family's default config does not.",
@@ -77,7 +80,7 @@ def _cause(message):
     if "no language-model head" in message:
         return "It has no language-model head (with or without sharing)"
     kind, cause = re.match(r"\w+: fastalign cannot (\w+).*?: (.*?)(?: \(|\. |$)", message).groups()
-    cause = re.sub(r"^its .* layers mix", "some of its `layer_types` mix", cause)
+    cause = re.sub(r"^its .* layers are not", "some of its `layer_types` are not", cause)
     return cause[0].upper() + cause[1:] + " (with or without sharing)" * (kind == "score")
 
 

@@ -14,7 +14,10 @@ _REPLIES = [[11, 12, 13, 14], [11, 15], [11, 12, 13, 14], [16, 17, 18]]
 
 def image_batch(model):
     """None if the model's own forward takes none of the formats."""
+    declared = inspect.signature(model.forward).parameters
     for images in _formats(getattr(model.config, "vision_config", None)):
+        if not images.keys() <= declared.keys():
+            continue
         with contextlib.suppress(Exception), torch.no_grad():
             inputs = _with_text(model, images)
             if model(**inputs | {"labels": None}, use_cache=False).logits.isfinite().all():
@@ -25,6 +28,7 @@ def image_batch(model):
 def _formats(vision):
     generator, rows = torch.Generator().manual_seed(0), len(_IMAGE_OF_ROW)
     side, patch = getattr(vision, "image_size", 16), getattr(vision, "patch_size", 4)
+    side, patch = (x[0] if isinstance(x, list | tuple) else x for x in (side, patch))
     if not isinstance(side, int) or not isinstance(patch, int):
         return
 

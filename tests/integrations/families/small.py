@@ -25,7 +25,7 @@ _SIZES = {
     r"\w*head_dim|d_head|dim_head|kv_channels": _HEAD,
     r"\w*lora_rank|hidden_size_per_layer_input|laurel_rank": 16,
     r"num_experts_per_tok(en)?|moe_topk|top_k_experts|moe_k|moe_top_k": 2,
-    r"(moe_)?num_(local_|routed_)?experts|n_routed_experts|zero_expert_num": 4,
+    r"(moe_)?num_(local_|routed_)?experts|n_(routed|shared)_experts|zero_expert_num": 4,
     r"n_group|topk_group|num_expert_group|first_k_dense_replace|num_dense_layers": 1,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
     r"(mamba_)?(d_state|state_size|chunk_size)|ssm_state_size": 8,
@@ -41,10 +41,48 @@ _SIZES = {
 }
 _PICTURE = {"patch_size": 4, "image_size": 16, "window_size": 16, "num_position_embeddings": 16}
 # What a family needs beyond those.
+_AXES = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 3, 2]}
+_ONE_INDEXER = {"indexer_kv_heads": 1}
+_TOKEN_MAP = {"vocabulary_map": {"<image>": 140, "<|extra_200|>": 141}}
 _CHANGES = {
-    "mpt": {"logit_scale": 0.5},
+    "apertus1p5": {"audio_config": {"codebook_dim": _WIDTH}},
+    "blt": {"encoder_hash_byte_group_vocab": 64},
+    "chameleon": _TOKEN_MAP,
+    "dbrx": {"attn_config": {"rope_theta": 100.0, "clip_qkv": 8.0}},
+    "dory": {"num_hidden_layers": 3}
+    | {f"n_{part}_layers": 1 for part in ("input", "recurrent", "output")},
+    "emu3": _TOKEN_MAP,
+    "ernie4_5_vl_moe": {"text_config": {"rope_parameters": _AXES}},
+    "gemma3": {"mm_tokens_per_image": 4},
+    "glm5_next": {"text_config": {"index_topk": 16}},
+    "hy_v4_vl": {"text_config": {"rope_parameters": {"mrope_section": [2, 1, 1]}}},
     "inkling_text": {"unpadded_vocab_size": 150},
+    "janus": {"vq_config": {"base_channels": 32, "latent_channels": 32, "num_embeddings": 32}},
+    "kolibri1_1": {"index_layers": None},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "llava_next": {"image_grid_pinpoints": [[16, 16]]},
+    "llava_next_video": {"image_grid_pinpoints": [[16, 16]]},
+    "llava_onevision": {"image_grid_pinpoints": [[16, 16]]},
+    "mamba2": {"num_heads": 4},
+    "mimo_v2_flash": {"num_key_value_heads": 1},
+    "molmo2": {"adapter_config": {"vision_feature_layer": [1, 0]}},
+    "molmo3": {"adapter_config": {"vision_feature_layer": [1, 0]}},
+    "mpt": {"logit_scale": 0.5},
+    "qwen2_5_omni_thinker": {"vision_start_token_id": 140},
+    "qwen3_omni_moe_thinker": {"vision_start_token_id": 140},
+    "qwen4": {"text_config": _ONE_INDEXER},
+    "qwen4_moe": {"text_config": _ONE_INDEXER},
+    "qwen4_moe_text": _ONE_INDEXER,
+    "qwen4_text": _ONE_INDEXER,
+    "reformer": {"axial_pos_embds": False},
+    "step3p7": {"text_config": {"sliding_window": 6}},
+    "xmod": {"default_language": "en_XX"},
+    "zamba": {"tie_word_embeddings": False},
+    "zamba2": {"mamba_headdim": 8},
+    "zaya": {"num_experts_per_tok": 1},
 }
+# Some configs leave these unset, and their models cannot do without.
+_NEEDED = r"head_dim|num_key_value_heads|num_experts_per_tok|n_(routed|shared)_experts"
 
 
 def small_model(family):
@@ -85,6 +123,9 @@ def _shrunk(fields, tokens, in_picture):
         label = str(name)
         if name in by_layer:
             value = [value[layer] for layer in layers]
+        if name == "per_layer_config" and value:
+            old = {int(layer): x for layer, x in value.items()}
+            value = {new: old[layer] for new, layer in enumerate(layers) if layer in old}
         if isinstance(value, dict):
             value = _shrunk(value, tokens, in_picture or bool(re.search("vis(ion|ual)", label)))
         elif re.fullmatch(_LAYERS, label) and isinstance(value, int):
@@ -96,10 +137,13 @@ def _shrunk(fields, tokens, in_picture):
         elif name == "deepstack_visual_indexes":
             value = [0]
         elif in_picture and name in _PICTURE:
-            value = _PICTURE[name] if isinstance(value, int) else value
+            value = [_PICTURE[name]] * 2 if isinstance(value, list | tuple) else _PICTURE[name]
         else:
             value = _sized(label, value)
         small[name] = value
+    if small.get("qk_rope_head_dim") and "head_dim" in small:
+        same = fields["head_dim"] == fields["qk_rope_head_dim"]
+        small["head_dim"] = small["qk_rope_head_dim"] if same else small["head_dim"]
     rope = small.get("rope_parameters") or {}
     if "mrope_section" in rope or re.search("_vl|glm4v|glm_ocr", fields.get("model_type") or ""):
         half = int(_HEAD * rope.get("partial_rotary_factor", 1)) // 2
@@ -128,8 +172,7 @@ def _token(value, tokens):
 def _sized(name, value):
     if isinstance(value, list):
         return [_sized(name, item) for item in value]
-    if type(value) not in (int, float) or value <= 0:
+    needed = value is None and re.fullmatch(_NEEDED, name)
+    if not needed and (type(value) not in (int, float) or value <= 0):
         return value
-    if name == "qk_head_dim":
-        return _HEAD
     return next((size for known, size in _SIZES.items() if re.fullmatch(known, name)), value)

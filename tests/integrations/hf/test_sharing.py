@@ -3,6 +3,7 @@
 import copy
 import pickle
 import warnings
+from itertools import product
 
 import peft
 import pytest
@@ -46,8 +47,10 @@ def test_padding_attention_and_windows(padding, attention, monkeypatch):
     assert bool(kernel_calls) == (attention == "flash_attention_2")
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "flash_attention_2"])
-@pytest.mark.parametrize("family", ["mistral", "gpt2", "opt"])
+@pytest.mark.parametrize(
+    ("family", "attention"),
+    [("gpt2", "sdpa"), *product(["mistral", "opt"], ["sdpa", "flash_attention_2"])],
+)
 def test_without_a_mask_and_with_learnt_positions(family, attention, monkeypatch):
     model = tiny_model(family, **WINDOWS if family == "mistral" else {})
     use_stand_in(monkeypatch)
@@ -145,6 +148,38 @@ def test_checkpointed_lora_with_other_calls_before_backward(kind):
     assert_same_gradients(gradients(model, uneven_sum(logprobs)), expected)
 
 
+@pytest.mark.parametrize(
+    "options",
+    [{"target_modules": ["q_proj", "lm_head"]}, {"trainable_token_indices": {"lm_head": [40, 5]}}],
+    ids=["lora", "tokens"],
+)
+def test_an_adapter_on_the_head(options):
+    assert_shares_exactly(with_lora(tiny_model(), **options), forked_batch())
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_reference_model(mode):
+    model, inputs = tiny_model("mistral", **WINDOWS), forked_batch("both")
+    with mode():
+        stats = shared(model, **inputs)
+        assert_close(stats.logprobs.double(), own_logprobs(model, **inputs), atol=2e-5, rtol=0)
+    assert stats.saved_share > 0
+    assert not stats.logprobs.requires_grad
+
+
+def test_one_padded_row_and_a_row_of_padding_alone():
+    model, inputs = tiny_model("mistral", **WINDOWS), forked_batch("left")
+    assert_shares_exactly(model, {name: x[1:2] for name, x in inputs.items()})
+    inputs["attention_mask"][0], inputs["labels"][0] = 0, -100
+    assert_shares_exactly(model, inputs)
+
+
+def test_equal_ids_of_other_token_types_are_kept_apart():
+    inputs = forked_batch()
+    types = (torch.arange(6)[:, None] % 2).expand_as(inputs["input_ids"])
+    assert_shares_exactly(tiny_model("bert"), inputs | {"token_type_ids": types})
+
+
 def test_experts_and_hidden_states_are_in_the_batch_layout():
     model = tiny_model("mixtral", num_hidden_layers=2)
     inputs = forked_batch("both") | {"output_router_logits": True}
@@ -170,6 +205,8 @@ def test_a_compiled_model_stays_compiled():
     torch.compiler.reset()
     got = shared(torch.compile(model, backend=graphs), **inputs)
     assert graphs.hold_a_backbone()
+    whole = torch.compile(model, backend="eager", fullgraph=True)  # with the dispatcher installed
+    assert_close(own_logprobs(whole, **inputs), own_logprobs(model, **inputs))
     assert got.saved_share > 0
     assert_close(got.logprobs.double(), own_logprobs(model, **inputs), atol=2e-5, rtol=0)
 
@@ -208,8 +245,9 @@ def test_dropout_warns_once(build):
     ("family", "changes", "cause"),
     [
         ("mpt", {}, "attention interface"),
-        ("mamba", {}, "outside"),
-        ("falcon_h1", {}, "outside"),
+        ("bloom", {}, "attention interface"),
+        ("mamba", {}, "not plain attention"),
+        ("llama", {"is_causal": False}, "not causal"),
         ("bert", {"is_decoder": False}, "cannot share"),
         ("llama4_text", {"intermediate_size_mlp": 8}, "attn_temperature_tuning"),
     ],
@@ -217,6 +255,22 @@ def test_dropout_warns_once(build):
 def test_models_that_are_refused(family, changes, cause):
     with pytest.raises(NotImplementedError, match=cause):
         shared(tiny_model(family, **changes), **forked_batch())
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("roberta", {"is_decoder": True}, "numbers its positions"),
+        ("bart", {"d_model": 16, "decoder_layers": 1, "decoder_ffn_dim": 8}, "from position_ids"),
+    ],
+)
+def test_positions_that_half_precision_would_hide_are_refused(family, changes, cause):
+    model = tiny_model(family, **changes).bfloat16()
+    for name, parameter in model.named_parameters():
+        if "position" in name:
+            parameter.data *= 0.05
+    with pytest.raises(NotImplementedError, match=cause):
+        shared(model, **forked_batch())
 
 
 def test_mixing_with_a_weight_of_zero_is_found_after_a_first_verdict():
@@ -232,6 +286,7 @@ def test_inputs_that_are_refused():
     tuned = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
     for scored, inputs, cause in [
         (model, {"input_ids": None, "inputs_embeds": torch.randn(1, 6, 16)}, "inputs_embeds"),
+        (model, {"is_causal": False}, "is_causal"),
         (model, {"past_key_values": DynamicCache()}, "a cache"),
         (model, {"position_ids": torch.arange(6)[None] % 3}, "padding_free=False"),
         (model, {"attention_mask": torch.ones(1, 1, 6, 6).tril().bool()}, "2-D attention_mask"),

@@ -55,14 +55,16 @@ class Sharing:
         if any(map(_drops_out, self.decoder.modules())):
             self._warn_once(
                 "With share_prefixes=True, rows that share a token share its dropout mask too, "
-                "so training differs from that without it. Set dropout to 0, LoRA's included."
+                "so training differs from that without it. Set dropout to 0, LoRA's included, "
+                "and any router jitter."
             )
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with self.images.encoded_once(), intercepted([self.decoder], self._run):
+        with self.images.encoded_once(), intercepted([self.decoder], self._run, compiled=True):
             yield
 
+    @torch.compiler.disable(recursive=False)
     def _run(self, _: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         batch, layout, positions = self._plan(args, kwargs)
         if len(layout.first) == self.real.numel():
@@ -125,4 +127,5 @@ def _drops_out(module: nn.Module) -> bool:
         return False
     if isinstance(module, nn.Dropout):
         return module.p > 0
-    return any("dropout" in name and isinstance(p, float) and p for name, p in vars(module).items())
+    rates = (p for name, p in vars(module).items() if "dropout" in name or "jitter" in name)
+    return any(isinstance(p, float) and p > 0 for p in rates)

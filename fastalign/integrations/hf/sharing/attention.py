@@ -1,17 +1,18 @@
 """Attention over the original batch, inside layers that hold one row of nodes.
 
-Both dispatchers stay installed, and keep no state: a checkpointed layer is replayed after the
-call has returned, and finds the layout among its own arguments. Without a layout they are the
-functions that they wrap. No model or config is changed, so those are saved and copied as before.
+The dispatcher stays installed, and keeps no state: a checkpointed layer is replayed after the call
+has returned, and finds the layout among its own arguments. Without a layout it is the function
+that it wraps. No model or config is changed, so those are saved and copied as before.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
@@ -19,7 +20,13 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from fastalign.integrations.hf.sharing.trie import Layout
 
 KEYWORD = "fastalign_layout"
-_MARK = "fastalign_whole_batch"
+
+
+class _Batch(threading.local):
+    real: Tensor | None = None
+
+
+_batch = _Batch()
 
 
 def install() -> None:
@@ -32,17 +39,24 @@ def install() -> None:
             ALL_MASK_ATTENTION_FUNCTIONS.register(name, partial(_build_mask, build))
 
 
-def for_whole_batch(real: Tensor) -> Tensor:
-    """A padding mask from which the model builds its masks for `[B, T]`, not for its input."""
-    mask = real.to(torch.bool, copy=True)
-    setattr(mask, _MARK, True)
-    return mask
+@contextmanager
+def masks_for(real: Tensor) -> Iterator[None]:
+    """The model builds its masks for this `[B, T]` padding mask, and not for its row of nodes.
+
+    It does so before its first layer, so no checkpoint replays this.
+    """
+    _batch.real = real
+    try:
+        yield
+    finally:
+        _batch.real = None
 
 
 def _build_mask(build: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    mask = kwargs.get("attention_mask")
-    if mask is not None and hasattr(mask, _MARK):
-        kwargs["batch_size"], kwargs["q_length"] = mask.shape
+    if (real := _batch.real) is not None:
+        kwargs["attention_mask"] = real.to(kwargs.get("device", real.device))
+        kwargs["batch_size"], kwargs["q_length"] = real.shape
+        kwargs["kv_length"] = real.shape[1]
     return build(*args, **kwargs)
 
 

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fastalign.integrations.hf.packing import visibility
-from fastalign.integrations.hf.sharing.attention import KEYWORD, for_whole_batch
+from fastalign.integrations.hf.sharing.attention import KEYWORD, masks_for
 from fastalign.integrations.hf.sharing.refusals import refusal
 from fastalign.integrations.hf.sharing.trie import Layout, build_layout
 
@@ -77,25 +77,31 @@ class DecoderCall:
         keys = [key.to(last.device) for key in (*keys, *axes)]
         return build_layout(keys, self.real, kept, self._ahead())
 
+    @torch.compiler.disable(recursive=False)
     def run(self, forward: Callable[..., Any], layout: Layout, positions: Tensor) -> Any:
         """The decoder's output, in the batch's layout, with 0 at dropped padding."""
+        kwargs = self._for_row(layout, positions)
+        with masks_for(self.real):
+            output = forward(**kwargs)
+        return _for_batch(output, layout)
+
+    @torch.compiler.disable
+    def _for_row(self, layout: Layout, positions: Tensor) -> dict[str, Any]:
         kwargs = self.kwargs | {KEYWORD: layout}
         for name in _PER_TOKEN:
             if kwargs.get(name) is not None:
                 kwargs[name] = layout.to_row(kwargs[name])
         kwargs["position_ids"] = positions.flatten(-2)[..., None, layout.first]
         if not self._built_masks():
-            kwargs["attention_mask"] = for_whole_batch(self.real)
+            # Given none, Transformers would take the row's positions for packed sequences.
+            kwargs["attention_mask"] = self.real
         if kwargs.get("deepstack_visual_embeds") is not None:  # Qwen3-VL's, one per image token
             visual = self.kwargs["visual_pos_masks"]
             rank = visual.flatten().cumsum(0).view_as(visual) - 1
             index = layout.to_row(rank)[kwargs["visual_pos_masks"]]
-            kwargs["deepstack_visual_embeds"] = [x[index] for x in kwargs["deepstack_visual_embeds"]]
-        output = forward(**kwargs)
-        for name, value in list(output.items()):
-            if name in ("last_hidden_state", "hidden_states", "router_logits"):
-                output[name] = _spread(value, layout)
-        return output
+            layers = kwargs["deepstack_visual_embeds"]
+            kwargs["deepstack_visual_embeds"] = [x[index] for x in layers]
+        return kwargs
 
     def _built_masks(self) -> list[Any]:
         """The masks that a multimodal model has built for the batch before it calls its decoder."""
@@ -116,6 +122,14 @@ class DecoderCall:
             last = torch.where(self.real, columns[:, -1:] - sees.flip(2).max(2).indices, 0)
             reach = last.maximum(columns if reach is None else reach)
         return None if reach is None else reach.cummax(1).values - columns
+
+
+@torch.compiler.disable
+def _for_batch(output: Any, layout: Layout) -> Any:
+    for name, value in list(output.items()):
+        if name in ("last_hidden_state", "hidden_states", "router_logits"):
+            output[name] = _spread(value, layout)
+    return output
 
 
 def _spread(value: Any, layout: Layout) -> Any:

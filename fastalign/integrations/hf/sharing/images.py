@@ -62,7 +62,8 @@ class Images:
         features = getattr(output, "pooler_output", None)
         if features is None:
             raise refusal(self.model, "its get_image_features returns no pooler_output")
-        sizes = self._sizes(features, tensors, distinct)
+        by_row = "pixel_attention_mask" in declared and len(which) == len(self.input_ids)
+        sizes = self._sizes(features, distinct, by_row)
         if len(distinct) < len(which):
             for name in _FEATURES:
                 if output.get(name) is not None:
@@ -71,16 +72,16 @@ class Images:
         self.understood |= set(tensors)
         return output
 
-    def _sizes(self, features: Any, tensors: dict[str, Tensor], distinct: list[int]) -> list[int]:
+    def _sizes(self, features: Any, distinct: list[int], by_row: bool) -> list[int]:
         """How many tokens each distinct image gave."""
+        # Idefics takes each row's tiles as one item, and drops the blank ones.
+        token = getattr(self.model.config, "image_token_id", None)
+        if by_row and isinstance(features, Tensor) and token is not None:
+            sizes = (self.input_ids == token).sum(1)[distinct].tolist()
+            if sum(sizes) == features.shape[:-1].numel():
+                return sizes
         if len(features) == len(distinct) and features[0].dim() > 1:
             return [x.shape[:-1].numel() for x in features]
-        pixels, token = tensors["pixel_values"], getattr(self.model.config, "image_token_id", None)
-        # Idefics3 takes each row's tiles as one item, and drops the blank ones.
-        if pixels.dim() == 5 and len(pixels) == len(self.input_ids) and token is not None:
-            sizes = (self.input_ids == token).sum(1)[distinct].tolist()
-            if isinstance(features, Tensor) and sum(sizes) == features.shape[:-1].numel():
-                return sizes
         raise refusal(self.model, "its image features cannot be told apart by image")
 
 

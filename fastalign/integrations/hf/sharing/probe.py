@@ -28,6 +28,8 @@ _BATCH = (
     (5, 9, 7, 12, 14, 10, 6, 0, 0, 0),
     (0, 0, 8, 13, 0, 0, 0, 4, 15, 9),
 )
+_FLOAT32_TOLERANCE = 1e-4
+_OWN_ATTENTION = "its layers do not pass the batch to Transformers' attention interface"
 
 
 def numbering_of(
@@ -84,31 +86,50 @@ def _probe(
 def _compare(
     batch: DecoderCall, forward: Callable[..., Any], ids: Tensor, plain: Tensor
 ) -> Numbering | str:
-    expected = whole(plain)[batch.real.to(plain.device)].float()
+    def at_tokens(states: Tensor) -> Tensor:
+        return whole(states)[batch.real.to(states.device)].float()
+
+    def error_of(output: Any) -> float:
+        return float((at_tokens(output[0]) - expected).norm() / expected.norm())
+
+    def error_at(positions: Tensor) -> float:
+        return error_of(forward(**batch.kwargs | {"position_ids": positions}))
+
+    expected = at_tokens(plain)
     if not expected.isfinite().all():
         return "its own forward is not finite on a small padded batch, so nothing can be compared"
-    errors: dict[Numbering, float] = {}
-    for numbering in (by_column, by_count):
+    layout = None
+    try:
+        # These have the shapes of the plain forward, so they round as it does in any dtype.
+        noise = _FLOAT32_TOLERANCE + 2 * error_of(forward(**batch.kwargs))
         # Padding is dropped, so its position is free, and some models look it up.
-        positions = batch.positions(numbering).clamp(min=0)
-        layout = _Decoyed(batch.layout([ids], batch.real, positions))
-        try:
-            got = whole(batch.run(forward, layout, positions)[0])[batch.real.to(plain.device)]
-        except torch.OutOfMemoryError:
-            raise
-        except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
-            failure = str(error).partition("\n")[0].rstrip(".")
-            if layout.calls:
-                return f"its layers read the batch's shape outside attention ({failure})"
-        if not layout.calls:
-            return "its layers do not pass the batch to Transformers' attention interface"
-        if got.isnan().any():
-            return "its layers mix tokens outside attention"
-        errors[numbering] = float((got - expected).norm() / expected.norm())
-    best = by_count if errors[by_count] < errors[by_column] / 2 else by_column
-    if errors[best] > _tolerance(batch.decoder, plain.device):
+        given = {way: batch.positions(way).clamp(min=0) for way in (by_column, by_count)}
+        fitting = [way for way, positions in given.items() if error_at(positions) <= noise]
+        reads_positions = error_at(given[by_column].flip(-1)) > noise
+        numbering = fitting[0] if fitting else by_column
+        layout = _Decoyed(batch.layout([ids], batch.real, given[numbering]))
+        error = error_of(batch.run(forward, layout, given[numbering]))
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError, TypeError, LookupError, AssertionError) as failure:
+        if layout is None or not layout.calls:
+            return f"{_OWN_ATTENTION} ({_first_line(failure)})"
+        return f"its layers read the batch's shape outside attention ({_first_line(failure)})"
+    if not layout.calls:
+        return _OWN_ATTENTION
+    if math.isnan(error):
+        return "its layers mix tokens outside attention"
+    if not fitting:
+        return "it numbers its positions in a way of its own"
+    if not reads_positions and error > noise:
+        return "it does not take its positions from position_ids"
+    if error > _tolerance(batch.decoder, plain.device):
         return "its results change when its tokens are rearranged and given their positions"
-    return best
+    return numbering
+
+
+def _first_line(failure: Exception) -> str:
+    return str(failure).partition("\n")[0].rstrip(".") or type(failure).__name__
 
 
 def _tolerance(decoder: nn.Module, device: torch.device) -> float:
@@ -118,4 +139,4 @@ def _tolerance(decoder: nn.Module, device: torch.device) -> float:
         and not torch.is_autocast_enabled(device.type)
         and not (device.type == "cuda" and torch.backends.cuda.matmul.allow_tf32)
     )
-    return 1e-4 if exact else 0.1
+    return _FLOAT32_TOLERANCE if exact else 0.1

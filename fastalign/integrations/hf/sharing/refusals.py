@@ -28,6 +28,7 @@ def check_inputs(inputs: dict[str, Any], virtual_tokens: int) -> None:
         "prompt or prefix tuning": virtual_tokens,
         "inputs_embeds": "inputs_embeds" in given,
         "adapter_names": "adapter_names" in given,
+        "is_causal=False": given.get("is_causal") is False,
         "a cache": any(isinstance(value, Cache) for value in given.values()),
     }
     for name, found in unlike.items():
@@ -54,7 +55,11 @@ def obstacle_in(decoder: PreTrainedModel) -> str | None:
     """Why the layers cannot run on a row of nodes, for the causes that a short probe can miss."""
     other = set(getattr(decoder.config, "layer_types", None) or ()) - _ATTENTION_LAYERS
     if other:
-        return f"its {', '.join(sorted(other))} layers mix tokens outside plain attention"
+        return f"its {', '.join(sorted(other))} layers are not plain attention"
+    config = decoder.config
+    both_ways = getattr(config, "use_bidirectional_attention", None) in (True, "all")
+    if both_ways or not getattr(config, "is_causal", True):
+        return "its attention is not causal"
     for module in decoder.modules():
         if isinstance(module, nn.Conv1d) and module.kernel_size != (1,):
             return "a convolution mixes its tokens outside attention"

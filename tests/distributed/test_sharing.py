@@ -1,0 +1,52 @@
+"""`share_prefixes=True` under DDP and FSDP2, against one process's own forward."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from fastalign.integrations import hf
+from tests.distributed.test_wrappers import full, shard
+from tests.integrations.models import (
+    assert_same_gradients,
+    gradients,
+    own_logprobs,
+    tiny_model,
+    uneven_sum,
+    with_lora,
+)
+from tests.integrations.sharing import forked_batch
+
+WRAPPERS = {"ddp": DistributedDataParallel, "fsdp2": lambda model: shard(model, "head")}
+
+
+def batch_of(rank, step):
+    """One rank has nothing to share, and must keep in step with the others."""
+    if rank == step:
+        ids = torch.arange(3, 27).view(3, 8)
+        return {"input_ids": ids, "labels": ids}
+    return forked_batch("both", seed=rank)
+
+
+def two_steps(wrapper, checkpointed_lora):
+    model = tiny_model("mistral", num_hidden_layers=2, sliding_window=3)
+    model = with_lora(model).train() if checkpointed_lora else model
+    alone, rank, size = copy.deepcopy(model), dist.get_rank(), dist.get_world_size()
+    if checkpointed_lora:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    wrapped = WRAPPERS[wrapper](model)
+    for step in range(2):
+        each = (uneven_sum(own_logprobs(alone, **batch_of(other, step))) for other in range(size))
+        expected = gradients(alone, sum(each))
+        stats = hf.token_stats(wrapped, **batch_of(rank, step), share_prefixes=True)
+        assert (stats.saved_share > 0) == (rank != step)
+        got = gradients(model, size * uneven_sum(stats.logprobs))
+        assert_same_gradients({name: full(x) for name, x in got.items()}, expected)
+
+
+@pytest.mark.parametrize("checkpointed_lora", [False, True])
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+def test_two_steps(ranks, wrapper, checkpointed_lora):
+    ranks.run(two_steps, wrapper, checkpointed_lora)

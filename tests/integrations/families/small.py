@@ -45,20 +45,15 @@ _AXES = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 3, 2]
 _ONE_INDEXER = {"indexer_kv_heads": 1}
 _TOKEN_MAP = {"vocabulary_map": {"<image>": 140, "<|extra_200|>": 141}}
 _CHANGES = {
-    "apertus1p5": {"audio_config": {"codebook_dim": _WIDTH}},
-    "blt": {"encoder_hash_byte_group_vocab": 64},
     "chameleon": _TOKEN_MAP,
     "dbrx": {"attn_config": {"rope_theta": 100.0, "clip_qkv": 8.0}},
-    "dory": {"num_hidden_layers": 3}
-    | {f"n_{part}_layers": 1 for part in ("input", "recurrent", "output")},
-    "emu3": _TOKEN_MAP,
+    "emu3": _TOKEN_MAP | {"vq_config": {"base_channels": 32}},
     "ernie4_5_vl_moe": {"text_config": {"rope_parameters": _AXES}},
     "gemma3": {"mm_tokens_per_image": 4},
     "glm5_next": {"text_config": {"index_topk": 16}},
     "hy_v4_vl": {"text_config": {"rope_parameters": {"mrope_section": [2, 1, 1]}}},
     "inkling_text": {"unpadded_vocab_size": 150},
     "janus": {"vq_config": {"base_channels": 32, "latent_channels": 32, "num_embeddings": 32}},
-    "kolibri1_1": {"index_layers": None},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
     "llava_next": {"image_grid_pinpoints": [[16, 16]]},
     "llava_next_video": {"image_grid_pinpoints": [[16, 16]]},

@@ -37,7 +37,9 @@ def shared(model, **inputs):
 @pytest.mark.parametrize("padding", ["right", "left", "both", "within"])
 @pytest.mark.parametrize("attention", ["sdpa", "eager", "flash_attention_2"])
 def test_padding_attention_and_windows(padding, attention, monkeypatch):
-    model = tiny_model("gemma3_text", **WINDOWS, layer_types=["sliding_attention", "full_attention"])
+    model = tiny_model(
+        "gemma3_text", **WINDOWS, layer_types=["sliding_attention", "full_attention"]
+    )
     kernel_calls = use_stand_in(monkeypatch)
     model.config._attn_implementation = attention
     inputs = forked_batch(padding)
@@ -108,8 +110,9 @@ def test_the_trie_syncs_once():
     assert [name for name in names if name in syncs] == ["nonzero"]
 
 
-def test_nothing_to_share_is_the_plain_forward():
-    model, ids = tiny_model(), torch.arange(3, 27).view(3, 8)
+def test_next_to_nothing_to_share_is_the_plain_forward():
+    model, ids = tiny_model(), torch.arange(3, 99).view(2, 48)
+    ids[:, 0] = 1
     stats = shared(model, input_ids=ids, labels=ids)
     assert stats.saved_share == 0
     assert torch.equal(stats.logprobs, hf.token_logprobs(model, ids, ids))
@@ -174,10 +177,10 @@ def test_one_padded_row_and_a_row_of_padding_alone():
     assert_shares_exactly(model, inputs)
 
 
-def test_equal_ids_of_other_token_types_are_kept_apart():
+def test_other_inputs_of_the_layers_are_refused():
     inputs = forked_batch()
-    types = (torch.arange(6)[:, None] % 2).expand_as(inputs["input_ids"])
-    assert_shares_exactly(tiny_model("bert"), inputs | {"token_type_ids": types})
+    with pytest.raises(NotImplementedError, match="take token_type_ids"):
+        shared(tiny_model("bert"), **inputs, token_type_ids=inputs["attention_mask"])
 
 
 def test_experts_and_hidden_states_are_in_the_batch_layout():
@@ -248,7 +251,7 @@ def test_dropout_warns_once(build):
         ("bloom", {}, "attention interface"),
         ("mamba", {}, "not plain attention"),
         ("llama", {"is_causal": False}, "not causal"),
-        ("bert", {"is_decoder": False}, "cannot share"),
+        ("bert", {"is_decoder": False}, "not causal"),
         ("llama4_text", {"intermediate_size_mlp": 8}, "attn_temperature_tuning"),
     ],
 )

@@ -22,6 +22,8 @@ from fastalign.integrations.hf.sharing.trie import Layout
 from fastalign.integrations.hf.verdicts import verdicts_of
 
 _NOT_CONTENT = ("input_ids", "attention_mask", "position_ids")
+# Less, such as a common first token, does not pay for gathering in every layer.
+_LEAST_SAVING = 0.02
 
 
 class Sharing:
@@ -67,16 +69,19 @@ class Sharing:
     @torch.compiler.disable(recursive=False)
     def _run(self, _: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         batch, layout, positions = self._plan(args, kwargs)
-        if len(layout.first) == self.real.numel():
+        if layout is None:
             return forward(*args, **kwargs)
         return batch.run(forward, layout, positions)
 
     @torch.compiler.disable
-    def _plan(self, args: Any, kwargs: dict[str, Any]) -> tuple[DecoderCall, Layout, Tensor]:
+    def _plan(self, args: Any, kwargs: dict[str, Any]) -> tuple[DecoderCall, Layout | None, Tensor]:
         batch = DecoderCall(self.decoder, args, kwargs, self.real)
         positions = batch.positions(self.numbering)
         layout = batch.layout(self._keys(batch), self.kept, positions)
-        self.saved_share.fill_(1 - len(layout.first) / self.real.numel())
+        saved = 1 - len(layout.first) / self.real.numel()
+        if saved < _LEAST_SAVING:
+            return batch, None, positions
+        self.saved_share.fill_(saved)
         return batch, layout, positions
 
     def _keys(self, batch: DecoderCall) -> list[Tensor]:

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from fastalign.integrations.hf.sharing.refusals import NOT_CAUSAL, refusal
 from fastalign.integrations.hf.sharing.trie import Layout
 
 KEYWORD = "fastalign_layout"
@@ -80,6 +81,8 @@ def _shared(
     *args: Any,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
+    if layout.causal and not getattr(module, "is_causal", True):
+        raise refusal(module, NOT_CAUSAL)
     batch = (layout.to_batch(x.transpose(1, 2)).transpose(1, 2) for x in (query, key, value))
     positions = kwargs.get("position_ids")
     if positions is not None and positions.dim() == 2:

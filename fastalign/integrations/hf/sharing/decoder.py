@@ -81,7 +81,7 @@ class DecoderCall:
     def run(self, forward: Callable[..., Any], layout: Layout, positions: Tensor) -> Any:
         """The decoder's output, in the batch's layout, with 0 at dropped padding."""
         kwargs = self._for_row(layout, positions)
-        with masks_for(self.real):
+        with masks_for(self._unmasked(layout)):
             output = forward(**kwargs)
         return _for_batch(output, layout)
 
@@ -102,6 +102,13 @@ class DecoderCall:
             layers = kwargs["deepstack_visual_embeds"]
             kwargs["deepstack_visual_embeds"] = [x[index] for x in layers]
         return kwargs
+
+    @torch.compiler.disable
+    def _unmasked(self, layout: Layout) -> Tensor:
+        """No token sees the padding after it, and SDPA is faster if that leaves it no mask."""
+        if self.decoder.config._attn_implementation != "sdpa":
+            return self.real
+        return self.real | (layout.kept.flip(1).cumsum(1).flip(1) == 0)
 
     def _built_masks(self) -> list[Any]:
         """The masks that a multimodal model has built for the batch before it calls its decoder."""

@@ -48,7 +48,9 @@ class Images:
             return None
         return torch.full_like(self.input_ids, -1).masked_scatter(is_image, sources)
 
-    def _encode(self, _: nn.Module, encode: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def _encode(
+        self, _: nn.Module, encode: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
         declared = list(inspect.signature(encode).parameters)
         kwargs = dict(zip(declared, args, strict=False)) | kwargs
         tensors = {name: x for name in declared if isinstance(x := kwargs.get(name), Tensor)}
@@ -67,7 +69,9 @@ class Images:
         if len(distinct) < len(which):
             for name in _FEATURES:
                 if output.get(name) is not None:
-                    output[name] = _repeat(output[name], sizes, which, by_layer=name != _FEATURES[0])
+                    output[name] = _repeat(
+                        output[name], sizes, which, by_layer=name != _FEATURES[0]
+                    )
         self._sources.append(_repeat(torch.arange(sum(sizes))[:, None], sizes, which)[:, 0])
         self.understood |= set(tensors)
         return output

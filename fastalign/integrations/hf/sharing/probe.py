@@ -56,7 +56,7 @@ class _Decoyed(Layout):
     def __init__(self, layout: Layout) -> None:
         last = 2 * len(layout.first) - 1
         first = layout.first.flip(0).repeat_interleave(2)
-        super().__init__(first, last - 2 * layout.node, layout.kept)
+        super().__init__(first, last - 2 * layout.node, layout.kept, layout.causal)
         self.calls = 0
 
     def attended(self, batch: Tensor) -> Tensor:
@@ -109,7 +109,7 @@ def _compare(
         numbering = fitting[0] if fitting else by_column
         layout = _Decoyed(batch.layout([ids], batch.real, given[numbering]))
         error = error_of(batch.run(forward, layout, given[numbering]))
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, NotImplementedError):
         raise
     except (RuntimeError, ValueError, TypeError, LookupError, AssertionError) as failure:
         if layout is None or not layout.calls:

@@ -7,6 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers import Cache, PreTrainedModel
 
+NOT_CAUSAL = "its attention is not causal"
 _ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention", "attention"}
 _PACKED = (
     "share_prefixes=True needs one sequence to a row, with a 2-D attention_mask for any padding, "
@@ -56,10 +57,8 @@ def obstacle_in(decoder: PreTrainedModel) -> str | None:
     other = set(getattr(decoder.config, "layer_types", None) or ()) - _ATTENTION_LAYERS
     if other:
         return f"its {', '.join(sorted(other))} layers are not plain attention"
-    config = decoder.config
-    both_ways = getattr(config, "use_bidirectional_attention", None) in (True, "all")
-    if both_ways or not getattr(config, "is_causal", True):
-        return "its attention is not causal"
+    if not getattr(decoder.config, "is_causal", True):
+        return NOT_CAUSAL
     for module in decoder.modules():
         if isinstance(module, nn.Conv1d) and module.kernel_size != (1,):
             return "a convolution mixes its tokens outside attention"

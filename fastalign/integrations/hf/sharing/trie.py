@@ -20,10 +20,11 @@ class Layout:
         first: `[N]`, the first position of the flattened batch that holds each node.
         node: `[B, T]`, each position's node. Any node, where the position is not kept.
         kept: `[B, T]`, false at padding that no result depends on.
+        causal: Whether the nodes are right only if attention is causal.
     """
 
-    def __init__(self, first: Tensor, node: Tensor, kept: Tensor) -> None:
-        self.first, self.node, self.kept = first, node, kept
+    def __init__(self, first: Tensor, node: Tensor, kept: Tensor, causal: bool) -> None:
+        self.first, self.node, self.kept, self.causal = first, node, kept, causal
 
     def to_row(self, batch: Tensor) -> Tensor:
         """`[B, T, ...]` to `[1, N, ...]`."""
@@ -73,7 +74,7 @@ def build_layout(
     first = is_first.nonzero()[:, 0]
     # Dropped padding is spread over the nodes, since backward's atomic adds to one would queue.
     node = torch.where(kept.flatten(), is_first.cumsum(0)[source] - 1, index % len(first))
-    return Layout(first, node.view(rows, length), kept)
+    return Layout(first, node.view(rows, length), kept, causal=ahead is None)
 
 
 def _common_lengths(keys: Sequence[Tensor]) -> Tensor:

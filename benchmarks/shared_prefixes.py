@@ -97,28 +97,34 @@ def compare(name: str, model: Any, batches: list[Batch], device: str) -> None:
     )
 
 
-def overhead(model: Any, repeats: int, device: str) -> None:
-    ids = torch.randint(1000, 40000, (4, 96), device=device)
+def overhead(model: Any, device: str) -> None:
+    """The added work is nearly fixed, so a small batch shows it best."""
+    ids = torch.randint(1000, 40000, (2, 32), device=device)
     batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
-    ratios, plain = [], []
-    for number in range(repeats):
+    ratios = []
+    for number in range(15):
         order = (False, True)[:: (-1) ** number]
         took = {way: meters.seconds(partial(step, model, batch, way), device) for way in order}
-        ratios.append(took[True] / took[False])
-        plain.append(took[False])
+        ratios.append(took[True] / took[False] - 1)
+    low, median, high = statistics.quantiles(ratios)
     print(
-        f"Nothing to share, {tuple(ids.shape)}: {statistics.median(ratios) - 1:+.1%} "
-        f"(from {min(ratios) - 1:+.1%} to {max(ratios) - 1:+.1%}; goal 5%)"
+        f"Nothing to share, {tuple(ids.shape)}: {median:+.1%} "
+        f"(quartiles {low:+.1%} and {high:+.1%}; goal 5%)"
     )
+
+
+def large_trie(model: Any, device: str) -> None:
     large = torch.randint(1000, 40000, (64, 8192), device=device)
     large[:, :4096] = large[::8, :4096].repeat_interleave(8, 0)
     real = torch.ones_like(large, dtype=torch.bool)
     trie, nodes = trie_seconds(large, real, device), len(build_layout([large], real, real).first)
     # Longer rows cost more for each token, so this understates the step.
-    least = nodes * statistics.median(plain) / ids.numel()
+    ids = large[:1, :512]
+    sample = meters.seconds(partial(step, model, {"input_ids": ids, "labels": ids}, False), device)
+    least = nodes * sample / ids.numel()
     print(
         f"Trie of {tuple(large.shape)}: {1e3 * trie:.0f} ms, {trie / least:.3%} of a step over its "
-        f"{nodes:,} nodes at that batch's time per token (goal 2%)"
+        f"{nodes:,} nodes at the time per token of 512 (goal 2%)"
     )
 
 
@@ -126,7 +132,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, required=True)
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
-    parser.add_argument("--batches", type=int, default=5)
+    parser.add_argument("--batches", type=int, default=4)
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     options = parser.parse_args()
@@ -146,7 +152,8 @@ def main() -> None:
     if "groups" in options.cases:
         compare("2 GSM8K groups of 4", model, batches(texts.read_groups(options.data), 2), device)
     if "overhead" in options.cases:
-        overhead(model, options.batches, device)
+        overhead(model, device)
+        large_trie(model, device)
 
 
 if __name__ == "__main__":

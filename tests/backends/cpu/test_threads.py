@@ -82,10 +82,10 @@ def test_after_a_fork_and_a_failed_allocation():
             os.wait()
             print(score().tolist(), flush=True)
 
-        # Room for the gathered rows, but not for the kernels' packed copy of them.
+        # No room for the kernels' packed copy of the rows.
         large = torch.zeros(64, 2**20)
         used = int(open("/proc/self/statm").read().split()[0]) * resource.getpagesize()
-        resource.setrlimit(resource.RLIMIT_AS, (used + large.nbytes * 3 // 2, -1))
+        resource.setrlimit(resource.RLIMIT_AS, (used + large.nbytes // 2, -1))
         try:
             fa.token_logprobs(fa.LazyLogits(large, large[:2]), torch.zeros(64, dtype=torch.long))
         except MemoryError:

@@ -1,6 +1,7 @@
 """One family: `share_prefixes=True` and TRL's own head, against the model's forward."""
 
 import copy
+import re
 import warnings
 
 import torch
@@ -69,13 +70,16 @@ def _outcome(model, cases):
                 stats = hf.token_stats(model, **inputs, outputs=(), share_prefixes=True)
             errors.append(_error(model, (stats.logprobs, stats.aux_loss), _own(model, inputs)))
         except Exception as error:
-            if isinstance(error, NotImplementedError) or "no language-model head" in str(error):
-                return {"status": "refused", "cause": _first_line(error)}
+            refused = re.search(
+                "fastalign cannot|encoder-decoder model|no language-model", str(error)
+            )
             try:
-                uneven_sum(_own(model, inputs)[0]).backward()
+                logprobs, _ = _own(model, inputs)
+                if not refused:
+                    uneven_sum(logprobs).backward()
             except Exception:
                 continue  # the model does not take this case itself
-            return {"status": "crashed", "cause": _first_line(error)}
+            return {"status": "refused" if refused else "crashed", "cause": _first_line(error)}
         saved.append(float(stats.saved_share))
     if not errors:
         return {"status": "untrainable"}

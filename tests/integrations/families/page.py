@@ -52,8 +52,6 @@ def render(results):
         _names(right),
         "These were also checked with images, and share equal ones:",
         _names(family for family, x in pictured.items() if not x["unshared"]),
-        "With images, these are right, but warn and only drop the padding:",
-        _names(family for family, x in pictured.items() if x["unshared"]),
         "## TRL's own head",
         f"TRL {version('trl')} scores tokens with a fused head of its own. It agrees with the "
         f"model's forward on {len(having('trl', 'same'))} families. On these it gives other "
@@ -62,8 +60,8 @@ def render(results):
         _names(having("trl", "differs")),
         "On these it raises an error:",
         _names(having("trl", "fails")),
-        "A default config can hide a difference: TRL applies MPT's `logit_scale`, which the model "
-        "ignores, and does not trim Inkling's vocabulary. The sweep sets both.",
+        "A default config can hide a difference. For `mpt` the sweep sets `logit_scale`, which only "
+        "TRL applies, and for `inkling_text` it trims the vocabulary, which TRL does not.",
         "## Not checked",
         f"The sweep could not build these {len(unchecked)} small, or their own forward and "
         f"backward do not run on text alone. The probe still decides for each model.",

@@ -63,7 +63,10 @@ _CHANGES = {
     "molmo2": {"adapter_config": {"vision_feature_layer": [1, 0]}},
     "molmo3": {"adapter_config": {"vision_feature_layer": [1, 0]}},
     "mpt": {"logit_scale": 0.5},
-    "qwen2_5_omni_thinker": {"vision_start_token_id": 140},
+    "qwen2_5_omni_thinker": {
+        "vision_start_token_id": 140,
+        "text_config": {"rope_parameters": _AXES},
+    },
     "qwen3_omni_moe_thinker": {"vision_start_token_id": 140},
     "qwen4": {"text_config": _ONE_INDEXER},
     "qwen4_moe": {"text_config": _ONE_INDEXER},
@@ -72,8 +75,8 @@ _CHANGES = {
     "reformer": {"axial_pos_embds": False},
     "step3p7": {"text_config": {"sliding_window": 6}},
     "xmod": {"default_language": "en_XX"},
-    "zamba": {"tie_word_embeddings": False},
-    "zamba2": {"mamba_headdim": 8},
+    "zamba": {"tie_word_embeddings": False, "attention_hidden_size": 2 * _WIDTH},
+    "zamba2": {"mamba_headdim": 8, "attention_hidden_size": 2 * _WIDTH},
     "zaya": {"num_experts_per_tok": 1},
 }
 # Some configs leave these unset, and their models cannot do without.

@@ -18,7 +18,7 @@ from transformers import PreTrainedModel
 from fastalign.integrations.hf.head import whole
 from fastalign.integrations.hf.modules import intercepted, undisturbed, without_replication
 from fastalign.integrations.hf.sharing.decoder import DecoderCall, Numbering, by_column, by_count
-from fastalign.integrations.hf.sharing.refusals import obstacle_in, refusal
+from fastalign.integrations.hf.sharing.refusals import Refusal, obstacle_in, refusal
 from fastalign.integrations.hf.sharing.trie import Layout
 from fastalign.integrations.hf.verdicts import conditions, hooks_of, verdicts_of
 
@@ -109,7 +109,7 @@ def _compare(
         numbering = fitting[0] if fitting else by_column
         layout = _Decoyed(batch.layout([ids], batch.real, given[numbering]))
         error = error_of(batch.run(forward, layout, given[numbering]))
-    except (torch.OutOfMemoryError, NotImplementedError):
+    except (torch.OutOfMemoryError, Refusal):
         raise
     except (RuntimeError, ValueError, TypeError, LookupError, AssertionError) as failure:
         if layout is None or not layout.calls:

@@ -16,8 +16,12 @@ _PACKED = (
 )
 
 
-def refusal(model: nn.Module, cause: str) -> NotImplementedError:
-    return NotImplementedError(
+class Refusal(NotImplementedError):
+    """Ours, as against one that torch raises inside a probe."""
+
+
+def refusal(model: nn.Module, cause: str) -> Refusal:
+    return Refusal(
         f"fastalign cannot share prefixes in {type(model).__name__}: {cause}. "
         "Leave share_prefixes off."
     )

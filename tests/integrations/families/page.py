@@ -45,8 +45,8 @@ def render(results):
         f"in the whole gradient. The largest is {worst:.0e}. In bfloat16 the same families are "
         f"accepted and refused.",
         "### Refused",
-        "Your model is [probed](shared-prefixes.md#what-is-refused) as it is configured, so it may "
-        "pass where its family's default config does not.",
+        "Your model is [probed](shared-prefixes.md#what-is-refused) as it is configured, so its "
+        "result can differ from that of its family's default config.",
         _table("Cause", {family: _cause(x["cause"]) for family, x in refused.items()}),
         "### Right",
         _names(right),
@@ -60,8 +60,8 @@ def render(results):
         _names(having("trl", "differs")),
         "On these it raises an error:",
         _names(having("trl", "fails")),
-        "A default config can hide a difference. For `mpt` the sweep sets `logit_scale`, which only "
-        "TRL applies, and for `inkling_text` it trims the vocabulary, which TRL does not.",
+        "A default config can hide a difference. For `mpt` the sweep sets `logit_scale`, which "
+        "only TRL applies, and for `inkling_text` it trims the vocabulary, which TRL does not.",
         "## Not checked",
         f"The sweep could not build these {len(unchecked)} small, or their own forward and "
         f"backward do not run on text alone. The probe still decides for each model.",
@@ -77,8 +77,11 @@ def _cause(message):
         return "It is an encoder-decoder (with or without sharing)"
     if "no language-model head" in message:
         return "It has no language-model head (with or without sharing)"
-    kind, cause = re.match(r"\w+: fastalign cannot (\w+).*?: (.*?)(?: \(|\. |$)", message).groups()
+    kind, cause = re.match(
+        r"\w+: fastalign cannot (\w+).*?: (.*?)(?: \((?!\d)|\. |$)", message
+    ).groups()
     cause = re.sub(r"^its .* layers are not", "some of its `layer_types` are not", cause)
+    cause = re.sub(r"\([\d, ]+\)", "another shape", cause)
     return cause[0].upper() + cause[1:] + " (with or without sharing)" * (kind == "score")
 
 

@@ -42,6 +42,7 @@ _SIZES = {
 _PICTURE = {"patch_size": 4, "image_size": 16, "window_size": 16, "num_position_embeddings": 16}
 # What a family needs beyond those.
 _AXES = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 3, 2]}
+_CONVOLVED = {"layer_types": ["conv", "full_attention"]}
 _ONE_INDEXER = {"indexer_kv_heads": 1}
 _TOKEN_MAP = {"vocabulary_map": {"<image>": 140, "<|extra_200|>": 141}}
 _CHANGES = {
@@ -54,7 +55,9 @@ _CHANGES = {
     "hy_v4_vl": {"text_config": {"rope_parameters": {"mrope_section": [2, 1, 1]}}},
     "inkling_text": {"unpadded_vocab_size": 150},
     "janus": {"vq_config": {"base_channels": 32, "latent_channels": 32, "num_embeddings": 32}},
-    "lfm2_moe": {"layer_types": ["conv", "full_attention"]},
+    "lfm2": _CONVOLVED,
+    "lfm2_moe": _CONVOLVED,
+    "lfm2_vl": {"text_config": _CONVOLVED},
     "llava_next": {"image_grid_pinpoints": [[16, 16]]},
     "llava_next_video": {"image_grid_pinpoints": [[16, 16]]},
     "llava_onevision": {"image_grid_pinpoints": [[16, 16]]},
@@ -76,7 +79,6 @@ _CHANGES = {
     "step3p7": {"text_config": {"sliding_window": 6}},
     "xmod": {"default_language": "en_XX"},
     "zamba": {"tie_word_embeddings": False, "attention_hidden_size": 2 * _WIDTH},
-    "zamba2": {"mamba_headdim": 8, "attention_hidden_size": 2 * _WIDTH},
     "zaya": {"num_experts_per_tok": 1},
 }
 # Some configs leave these unset, and their models cannot do without.

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from benchmarks import meters, real_model, texts
 from fastalign.integrations import hf
+from fastalign.integrations.hf.sharing import Sharing
 from fastalign.integrations.hf.sharing.trie import build_layout
 
 Batch = dict[str, Any]
@@ -98,18 +99,20 @@ def compare(name: str, model: Any, batches: list[Batch], device: str) -> None:
 
 
 def overhead(model: Any, device: str) -> None:
-    """The added work is nearly fixed, so a small batch shows it best."""
+    """The added work, timed by itself: two whole steps differ by more than that from noise."""
     ids = torch.randint(1000, 40000, (2, 32), device=device)
-    batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids}
-    ratios = []
-    for number in range(15):
-        order = (False, True)[:: (-1) ** number]
-        took = {way: meters.seconds(partial(step, model, batch, way), device) for way in order}
-        ratios.append(took[True] / took[False] - 1)
-    low, median, high = statistics.quantiles(ratios)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+
+    def plan() -> None:
+        sharing = Sharing(model, model, inputs, ids, shift=True, virtual_tokens=0)
+        with sharing.active():
+            sharing._plan((), inputs)
+
+    added = _median_seconds(plan, device)
+    plain = _median_seconds(partial(step, model, inputs | {"labels": ids}, False), device)
     print(
-        f"Nothing to share, {tuple(ids.shape)}: {median:+.1%} "
-        f"(quartiles {low:+.1%} and {high:+.1%}; goal 5%)"
+        f"Nothing to share, {tuple(ids.shape)}: {1e3 * added:.1f} ms more, {added / plain:.1%} of "
+        f"a step of {plain:.2f} s (goal 5%)"
     )
 
 

@@ -42,7 +42,7 @@ _SIZES = {
 _PICTURE = {"patch_size": 4, "image_size": 16, "window_size": 16, "num_position_embeddings": 16}
 # What a family needs beyond those.
 _AXES = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [3, 3, 2]}
-_CONVOLVED = {"layer_types": ["conv", "full_attention"]}
+_CONVOLVED = {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]}
 _ONE_INDEXER = {"indexer_kv_heads": 1}
 _TOKEN_MAP = {"vocabulary_map": {"<image>": 140, "<|extra_200|>": 141}}
 _CHANGES = {

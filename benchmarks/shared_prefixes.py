@@ -76,7 +76,8 @@ def _median_seconds(work: Callable[[], object], device: str) -> float:
 
 
 def compare(name: str, model: Any, batches: list[Batch], device: str) -> None:
-    plain, shared = [], []
+    plain: list[tuple[float, int, float]] = []
+    shared: list[tuple[float, int, float]] = []
     for number, batch in enumerate(batches):
         for share in (False, True)[:: (-1) ** number]:
             (shared if share else plain).append(measured_step(model, batch, share, device))

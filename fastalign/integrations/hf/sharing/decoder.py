@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import PreTrainedModel
 
 from fastalign.integrations.hf.packing import visibility
@@ -49,7 +49,7 @@ class DecoderCall:
     """The arguments that a decoder was called with, for a batch whose tokens are `real`."""
 
     def __init__(
-        self, decoder: nn.Module, args: Sequence[Any], kwargs: dict[str, Any], real: Tensor
+        self, decoder: PreTrainedModel, args: Sequence[Any], kwargs: dict[str, Any], real: Tensor
     ) -> None:
         declared = list(inspect.signature(type(decoder).forward).parameters)[1:]
         self.decoder, self.kwargs = decoder, dict(zip(declared, args, strict=False)) | kwargs
@@ -87,7 +87,7 @@ class DecoderCall:
 
     @torch.compiler.disable
     def _for_row(self, layout: Layout, positions: Tensor) -> dict[str, Any]:
-        kwargs = self.kwargs | {KEYWORD: layout}
+        kwargs: dict[str, Any] = {**self.kwargs, KEYWORD: layout}
         for name in _PER_TOKEN:
             if kwargs.get(name) is not None:
                 kwargs[name] = layout.to_row(kwargs[name])

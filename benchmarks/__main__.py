@@ -22,12 +22,10 @@ from benchmarks.accuracy import measure_accuracy
 from benchmarks.contenders import CONTENDERS
 from benchmarks.parts import measure_epilogues, measure_noting
 from benchmarks.race import race
-from benchmarks.trainer_step import measure_trainer
 from fastalign.backends import registry
 
 _EXTRAS = {
     "accuracy": measure_accuracy,
-    "trainer": measure_trainer,
     "epilogues": measure_epilogues,
     "noting": measure_noting,
 }

@@ -234,17 +234,6 @@ def accuracy(results: Results) -> str:
     return _table(["Contender", "Worst log-prob", "`dh`", "Worst row of `dh`", "`dW`"], rows)
 
 
-def trainer(results: Results) -> str:
-    """A whole training step."""
-    return _table(
-        ["TRL's `DPOTrainer`", "Type", "Time of a step", "Peak memory above the loaded models"],
-        (
-            [name, found["dtype"], duration(found["seconds"]), f"{found['peak_mib']:,.0f} MiB"]
-            for name, found in results["trainer"].items()
-        ),
-    )
-
-
 def machine(results: Results) -> str:
     """Where and when."""
     versions = ", ".join(f"{name} {version}" for name, version in results["versions"].items())

@@ -1,89 +1,245 @@
-"""A whole training step of TRL's DPO trainer on a real model, stock and patched."""
+"""A whole training step of TRL's DPO and GRPO trainers on real data, stock and patched.
+
+python -m benchmarks.trainer_step --data FOLDER [--steps N] [--output FILE]
+python -m benchmarks.trainer_step --publish
+"""
 
 from __future__ import annotations
 
-import concurrent.futures
-import itertools
-import multiprocessing
-import statistics
+import argparse
+import gc
+import json
+import os
+import re
 import tempfile
 import time
-from typing import Any
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 
-from benchmarks import real_model
-from benchmarks.contenders import OWN_BACKENDS
-from benchmarks.limits import float32_is_faster
-from benchmarks.meters import MIB, PeakMemory
+from benchmarks import real_model, texts
+from benchmarks.publish import DOCS, FOLDER
 
-PAIRS, PROMPT_TOKENS, COMPLETION_TOKENS, STEPS = 4, 192, 64, 5
+PAGE, RESULTS = DOCS / "trl.md", FOLDER / "trainer_step.json"
+FILES = {"dpo": texts.FILES["chat"], "grpo": "gsm8k_model_solutions_200.jsonl"}
+PAIRS, QUESTIONS, GROUP = 4, 2, 4
 
-
-def _pairs(tokenizer: Any) -> list[dict[str, str]]:
-    """Stretches of text; the rejected completion is the one that follows another prompt."""
-    ids = tokenizer(real_model.text()).input_ids
-    length = PROMPT_TOKENS + COMPLETION_TOKENS - 1  # the trainer adds an end token
-    cuts = [ids[start : start + length] for start in range(0, length * (PAIRS + 1), length)]
-    return [
-        {
-            "prompt": tokenizer.decode(own[:PROMPT_TOKENS]),
-            "chosen": tokenizer.decode(own[PROMPT_TOKENS:]),
-            "rejected": tokenizer.decode(other[PROMPT_TOKENS:]),
-        }
-        for own, other in itertools.pairwise(cuts)
-    ]
+Record = dict[str, Any]
 
 
-def _train(patched: bool, device: str, dtype: str) -> dict[str, float]:
+class Setting(NamedTuple):
+    """`options` are those of `patch`, or None for the stock trainer."""
+
+    options: dict[str, Any] | None = None
+    one_at_a_time: bool = False
+    shuffled: bool = False
+
+
+SETTINGS = {
+    "Stock": Setting(),
+    "Stock, micro-batches of one": Setting(one_at_a_time=True),
+    "`patch`": Setting({}),
+    "+ `share_prefixes`, in TRL's order": Setting({"share_prefixes": True}, shuffled=True),
+    "+ `share_prefixes`": Setting({"share_prefixes": True}),
+    "+ `grad_noise=0.01`": Setting({"share_prefixes": True, "grad_noise": 0.01}),
+}
+
+
+def _prompt(tokenizer: Any, text: str) -> str:
+    turn = [{"role": "user", "content": text}]
+    return str(tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False))
+
+
+def _dpo(model: Any, tokenizer: Any, data: Path, one_at_a_time: bool, **common: Any) -> Any:
     from datasets import Dataset
-    from transformers import PrinterCallback, TrainerCallback
     from trl import DPOConfig, DPOTrainer
+
+    rows = [{"prompt": "Say yes.\n", "chosen": "Yes.", "rejected": "No."}] * PAIRS
+    rows += [
+        {"prompt": _prompt(tokenizer, prompt), "chosen": chosen, "rejected": rejected}
+        for prompt, (chosen, rejected) in texts.read(data, "chat")[: PAIRS * common["max_steps"]]
+    ]
+    size = 1 if one_at_a_time else PAIRS
+    config = DPOConfig(
+        per_device_train_batch_size=size,
+        gradient_accumulation_steps=PAIRS // size,
+        train_sampling_strategy="sequential",
+        **common,
+    )
+    reference, _ = real_model.load(model.dtype, model.device)
+    return DPOTrainer(
+        model, reference, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer
+    )
+
+
+def _grpo(model: Any, tokenizer: Any, data: Path, one_at_a_time: bool, **common: Any) -> Any:
+    """Stored solutions stand in for generation. A group whose rewards agree has no gradient."""
+    from datasets import Dataset
+    from trl import GRPOConfig, GRPOTrainer
+
+    groups = {
+        f"What is {n} + 0?\n": [{"solution": f"{k}", "is_correct": k == n} for k in range(GROUP)]
+        for n in range(QUESTIONS)
+    }
+    for line in (data / FILES["grpo"]).read_text(encoding="utf-8").splitlines():
+        row = json.loads(line)
+        answers = [value for value in row.values() if isinstance(value, dict)]
+        if len({answer["is_correct"] for answer in answers}) > 1:
+            groups[_prompt(tokenizer, row["question"])] = answers
+
+    def rollouts(prompts: list[str], _: Any) -> dict[str, Any]:
+        answers = [answer for prompt in prompts[::GROUP] for answer in groups[prompt]]
+        solutions = [answer["solution"] + tokenizer.eos_token for answer in answers]
+        return {
+            "prompt_ids": tokenizer(prompts).input_ids,
+            "completion_ids": tokenizer(solutions).input_ids,
+            "logprobs": None,
+            "correct": [float(answer["is_correct"]) for answer in answers],
+        }
+
+    size = 1 if one_at_a_time else GROUP
+    config = GRPOConfig(
+        per_device_train_batch_size=size,
+        gradient_accumulation_steps=QUESTIONS * GROUP // size,
+        num_generations=GROUP,
+        shuffle_dataset=False,
+        **common,
+    )
+    return GRPOTrainer(
+        model,
+        lambda correct, **_: correct,
+        config,
+        train_dataset=Dataset.from_dict({"prompt": list(groups)}),
+        processing_class=tokenizer,
+        rollout_func=rollouts,
+    )
+
+
+def measure(task: str, setting: Setting, data: Path, steps: int, device: str) -> Record:
+    """The timed steps follow one on a toy batch, which pays for what happens only once."""
+    from transformers import PrinterCallback, TrainerCallback
 
     from fastalign.integrations import trl
 
     ends: list[float] = []
+    positions: list[int] = []
 
     class Clock(TrainerCallback):
         def on_step_end(self, *_: Any, **__: Any) -> None:
             if device == "cuda":
                 torch.cuda.synchronize()
-            ends.append(time.perf_counter())
+            ends.append(time.perf_counter() if device == "cuda" else time.process_time())
 
-    model, tokenizer = real_model.load(getattr(torch, dtype), device)
-    reference, _ = real_model.load(getattr(torch, dtype), device)
+    def count(_: Any, args: tuple[torch.Tensor, ...]) -> None:
+        if ends:
+            positions.append(args[0].shape[:-1].numel())
+
+    model, tokenizer = real_model.load(torch.float32, device)
+    model.model.layers[0].mlp.register_forward_pre_hook(count)
     with tempfile.TemporaryDirectory() as folder:
-        config = DPOConfig(
-            folder,
-            per_device_train_batch_size=PAIRS,
-            max_steps=STEPS,
-            bf16=dtype == "bfloat16",
+        trainer = {"dpo": _dpo, "grpo": _grpo}[task](
+            model,
+            tokenizer,
+            data,
+            setting.one_at_a_time,
+            output_dir=folder,
+            max_steps=steps + 1,
+            learning_rate=1e-5,
+            lr_scheduler_type="constant",
+            optim="adamw_torch_fused",
+            gradient_checkpointing=False,
+            bf16=device == "cuda",
             use_cpu=device == "cpu",
+            logging_steps=1,
             save_strategy="no",
             report_to="none",
             disable_tqdm=True,
         )
-        data = Dataset.from_list(_pairs(tokenizer))
-        trainer = DPOTrainer(
-            model, reference, config, train_dataset=data, processing_class=tokenizer
-        )
         trainer.add_callback(Clock())
         trainer.remove_callback(PrinterCallback)
-        if patched:
-            trl.patch(trainer, backend=OWN_BACKENDS[device])
-        with PeakMemory(device) as peak:
-            loss = trainer.train().training_loss
-    steps = [later - earlier for earlier, later in itertools.pairwise(ends)]
-    return {"seconds": statistics.median(steps), "peak_mib": peak.bytes / MIB, "loss": loss}
+        if setting.options is not None:
+            shuffled = mock.patch.object(trl, "keep_groups_together", lambda _: nullcontext())
+            with shuffled if setting.shuffled else nullcontext():
+                trl.patch(trainer, **setting.options)
+        trainer.train()
+    logs = trainer.state.log_history[1:-1]
+    return {
+        "seconds": (ends[-1] - ends[0]) / steps,
+        "positions": sum(positions) / steps,
+        **{name: [log[name] for log in logs] for name in ("loss", "grad_norm")},
+    }
 
 
-def measure_trainer(device: str) -> dict[str, dict[str, Any]]:
-    """The median step after the first, and how far memory rises in training, in a process each."""
-    dtype = "float32" if float32_is_faster("bfloat16", device) else "bfloat16"
-    found = {}
-    for name in ("stock", "patched"):
-        context = multiprocessing.get_context("spawn")
-        with concurrent.futures.ProcessPoolExecutor(1, context) as pool:
-            figures = pool.submit(_train, name == "patched", device, dtype).result()
-        found[name] = {"dtype": dtype, **figures}
-    return found
+def table(runs: dict[str, Record]) -> str:
+    """One task's runs, by the name of their setting."""
+    stock = runs["Stock"]
+    best = min(run["seconds"] for name, run in runs.items() if SETTINGS[name].options is None)
+    lines = [
+        "| | Positions | Seconds | Over stock | Over the best stock | Loss, by step "
+        "| Gradient norm, off by |",
+        "|---" * 7 + "|",
+    ]
+    for name, run in runs.items():
+        norms = zip(run["grad_norm"], stock["grad_norm"], strict=True)
+        cells = [
+            name,
+            f"{run['positions']:,.0f}",
+            f"{run['seconds']:.1f}",
+            *(f"{seconds / run['seconds']:.2f}×" for seconds in (stock["seconds"], best)),
+            ", ".join(f"{loss:.4f}" for loss in run["loss"]),
+            f"{max(abs(norm / expected - 1) for norm, expected in norms):.2%}",
+        ]
+        lines.append(f"| {' | '.join(cells)} |")
+    return "\n".join(lines)
+
+
+def fill(page: str, results: dict[str, dict[str, Record]]) -> str:
+    """Replaces what stands between `<!-- task -->` and `<!-- end -->` with its table."""
+    return re.sub(
+        r"<!-- (\w+) -->\n.*?<!-- end -->",
+        lambda found: f"<!-- {found[1]} -->\n{table(results[found[1]])}\n<!-- end -->",
+        page,
+        flags=re.DOTALL,
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--data", type=Path, help=f"the folder of {' and '.join(FILES.values())}")
+    parser.add_argument("--tasks", nargs="+", choices=FILES, default=list(FILES))
+    parser.add_argument("--steps", type=int, default=3, help="timed steps of each run")
+    parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
+    parser.add_argument("--output", type=Path, help="a new JSON file for the results")
+    parser.add_argument("--publish", action="store_true", help=f"fill the manual from {RESULTS}")
+    options = parser.parse_args()
+    if options.publish:
+        PAGE.write_text(fill(PAGE.read_text(), json.loads(RESULTS.read_text())))
+        return
+    for task in options.tasks:
+        if options.data is None or not (options.data / FILES[task]).is_file():
+            parser.error(f"{task} needs --data, a folder that holds {FILES[task]}")
+    if options.steps < 1:
+        parser.error("--steps must be at least 1")
+    if options.output is not None and options.output.exists():
+        parser.error(f"{options.output} exists; remove it or name another file")
+
+    os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
+    torch.set_num_threads(1)  # threads that spin while they wait would count as CPU time
+    results: dict[str, dict[str, Record]] = {task: {} for task in options.tasks}
+    for task, runs in results.items():
+        for name, setting in SETTINGS.items():
+            if task == "grpo" or not setting.shuffled:
+                runs[name] = measure(task, setting, options.data, options.steps, options.device)
+                gc.collect()
+                if options.output is not None:
+                    options.output.write_text(json.dumps(results, indent=1) + "\n")
+        print(f"\n{task}\n\n{table(runs)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -22,6 +22,7 @@ from fastalign.integrations.hf.modules import (
     refusal,
     wrappers_of,
 )
+from fastalign.integrations.hf.sharing import Sharing
 from fastalign.integrations.hf.verdicts import conditions, hooks_of, verdicts_of
 
 
@@ -40,6 +41,8 @@ class Options:
     """Positions that prompt tuning puts before those of `labels`."""
     float32: bool = False
     """Project in float32 whatever the dtypes and autocast say."""
+    share_prefixes: bool = False
+    """Run each distinct token through the model once. `score` then also gives `saved_share`."""
 
 
 @torch.compiler.disable
@@ -96,6 +99,10 @@ def score(
     bypass = Bypass()
     wants_gradient = torch.is_grad_enabled()
     calls = 0
+    sharing = None
+    if options.share_prefixes:
+        sharing = Sharing(model, call, inputs, labels, options.shift, options.virtual_tokens)
+    shared = nullcontext() if sharing is None else sharing.active()
 
     def project(layer: Projection, forward: Any, hidden: Tensor) -> Tensor:
         nonlocal calls
@@ -108,13 +115,16 @@ def score(
             return DTensor.from_local(placeholder, mesh, [Replicate()] * mesh.ndim)
         return placeholder
 
-    with verdicts_of(model).lock, head_intercepted(model, project):
+    with verdicts_of(model).lock, head_intercepted(model, project), shared:
         output = call(**inputs)
     if calls != 1:
         raise refusal(model, f"its forward called the head {calls} times, not once")
     if not isinstance(getattr(output, "logits", None), Tensor):
         raise refusal(model, "a wrapper around it does not return its `logits`")
-    return bypass.receive(local(output.logits)), output
+    values = bypass.receive(local(output.logits))
+    if sharing is not None:
+        values = values | {"saved_share": sharing.saved_share}
+    return values, output
 
 
 def _statistics(

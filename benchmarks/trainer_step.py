@@ -7,6 +7,7 @@ python -m benchmarks.trainer_step --publish
 from __future__ import annotations
 
 import argparse
+import copy
 import gc
 import json
 import os
@@ -27,22 +28,25 @@ PAGE, RESULTS = DOCS / "trl.md", FOLDER / "trainer_step.json"
 FILES = {"dpo": texts.FILES["chat"], "grpo": "gsm8k_model_solutions_200.jsonl"}
 PAIRS, QUESTIONS, GROUP = 4, 2, 4
 
+_KEPT = ("loss", "grad_norm", "fastalign/")
+
 Record = dict[str, Any]
 
 
 class Setting(NamedTuple):
-    """`options` are those of `patch`, or None for the stock trainer."""
+    """`options` are those of `patch`, or None for the stock trainer.
+
+    A `lean` trainer computes no padding, and its head skips the prompt as it does on a GPU.
+    """
 
     options: dict[str, Any] | None = None
-    one_at_a_time: bool = False
-    shuffled: bool = False
+    lean: bool = False
 
 
 SETTINGS = {
     "Stock": Setting(),
-    "Stock, micro-batches of one": Setting(one_at_a_time=True),
+    "Stock, lean": Setting(lean=True),
     "`patch`": Setting({}),
-    "+ `share_prefixes`, in TRL's order": Setting({"share_prefixes": True}, shuffled=True),
     "+ `share_prefixes`": Setting({"share_prefixes": True}),
     "+ `grad_noise=0.01`": Setting({"share_prefixes": True, "grad_noise": 0.01}),
 }
@@ -53,7 +57,7 @@ def _prompt(tokenizer: Any, text: str) -> str:
     return str(tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False))
 
 
-def _dpo(model: Any, tokenizer: Any, data: Path, one_at_a_time: bool, **common: Any) -> Any:
+def _dpo(model: Any, tokenizer: Any, data: Path, lean: bool, **common: Any) -> Any:
     from datasets import Dataset
     from trl import DPOConfig, DPOTrainer
 
@@ -62,20 +66,20 @@ def _dpo(model: Any, tokenizer: Any, data: Path, one_at_a_time: bool, **common: 
         {"prompt": _prompt(tokenizer, prompt), "chosen": chosen, "rejected": rejected}
         for prompt, (chosen, rejected) in texts.read(data, "chat")[: PAIRS * common["max_steps"]]
     ]
-    size = 1 if one_at_a_time else PAIRS
+    size = 1 if lean else PAIRS
     config = DPOConfig(
         per_device_train_batch_size=size,
         gradient_accumulation_steps=PAIRS // size,
         train_sampling_strategy="sequential",
         **common,
     )
-    reference, _ = real_model.load(model.dtype, model.device)
+    reference = copy.deepcopy(model)
     return DPOTrainer(
         model, reference, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer
     )
 
 
-def _grpo(model: Any, tokenizer: Any, data: Path, one_at_a_time: bool, **common: Any) -> Any:
+def _grpo(model: Any, tokenizer: Any, data: Path, lean: bool, **common: Any) -> Any:
     """Stored solutions stand in for generation. A group whose rewards agree has no gradient."""
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
@@ -100,7 +104,7 @@ def _grpo(model: Any, tokenizer: Any, data: Path, one_at_a_time: bool, **common:
             "correct": [float(answer["is_correct"]) for answer in answers],
         }
 
-    size = 1 if one_at_a_time else GROUP
+    size = 1 if lean else GROUP
     config = GRPOConfig(
         per_device_train_batch_size=size,
         gradient_accumulation_steps=QUESTIONS * GROUP // size,
@@ -118,7 +122,7 @@ def _grpo(model: Any, tokenizer: Any, data: Path, one_at_a_time: bool, **common:
     )
 
 
-def measure(task: str, setting: Setting, data: Path, steps: int, device: str) -> Record:
+def measure(task: str, setting: Setting, data: Path, steps: int, device: str, name: str) -> Record:
     """The timed steps follow one on a toy batch, which pays for what happens only once."""
     from transformers import PrinterCallback, TrainerCallback
 
@@ -131,20 +135,20 @@ def measure(task: str, setting: Setting, data: Path, steps: int, device: str) ->
         def on_step_end(self, *_: Any, **__: Any) -> None:
             if device == "cuda":
                 torch.cuda.synchronize()
-            ends.append(time.perf_counter() if device == "cuda" else time.process_time())
+            ends.append(time.perf_counter())
 
     def count(_: Any, args: tuple[torch.Tensor, ...]) -> None:
         if ends:
             positions.append(args[0].shape[:-1].numel())
 
-    model, tokenizer = real_model.load(torch.float32, device)
+    model, tokenizer = real_model.load(torch.float32, device, name)
     model.model.layers[0].mlp.register_forward_pre_hook(count)
     with tempfile.TemporaryDirectory() as folder:
         trainer = {"dpo": _dpo, "grpo": _grpo}[task](
             model,
             tokenizer,
             data,
-            setting.one_at_a_time,
+            setting.lean,
             output_dir=folder,
             max_steps=steps + 1,
             learning_rate=1e-5,
@@ -161,24 +165,24 @@ def measure(task: str, setting: Setting, data: Path, steps: int, device: str) ->
         trainer.add_callback(Clock())
         trainer.remove_callback(PrinterCallback)
         if setting.options is not None:
-            shuffled = mock.patch.object(trl, "keep_groups_together", lambda _: nullcontext())
-            with shuffled if setting.shuffled else nullcontext():
-                trl.patch(trainer, **setting.options)
-        trainer.train()
+            trl.patch(trainer, **setting.options)
+        # The name only decides whether TRL's head gathers the live rows first.
+        live_rows = mock.patch("trl.trainer.utils._use_triton", return_value=True)
+        with live_rows if setting.lean else nullcontext():
+            trainer.train()
     logs = trainer.state.log_history[1:-1]
     return {
         "seconds": (ends[-1] - ends[0]) / steps,
         "positions": sum(positions) / steps,
-        **{name: [log[name] for log in logs] for name in ("loss", "grad_norm")},
+        **{key: [log[key] for log in logs] for key in logs[0] if key.startswith(_KEPT)},
     }
 
 
 def table(runs: dict[str, Record]) -> str:
     """One task's runs, by the name of their setting."""
-    stock = runs["Stock"]
-    best = min(run["seconds"] for name, run in runs.items() if SETTINGS[name].options is None)
+    stock, lean = runs["Stock"], runs["Stock, lean"]
     lines = [
-        "| | Positions | Seconds | Over stock | Over the best stock | Loss, by step "
+        "| | Positions | Seconds | Over stock | Over lean | Loss, by step "
         "| Gradient norm, off by |",
         "|---" * 7 + "|",
     ]
@@ -188,7 +192,7 @@ def table(runs: dict[str, Record]) -> str:
             name,
             f"{run['positions']:,.0f}",
             f"{run['seconds']:.1f}",
-            *(f"{seconds / run['seconds']:.2f}×" for seconds in (stock["seconds"], best)),
+            *(f"{peer['seconds'] / run['seconds']:.2f}×" for peer in (stock, lean)),
             ", ".join(f"{loss:.4f}" for loss in run["loss"]),
             f"{max(abs(norm / expected - 1) for norm, expected in norms):.2%}",
         ]
@@ -213,6 +217,7 @@ def main() -> None:
     parser.add_argument("--data", type=Path, help=f"the folder of {' and '.join(FILES.values())}")
     parser.add_argument("--tasks", nargs="+", choices=FILES, default=list(FILES))
     parser.add_argument("--steps", type=int, default=3, help="timed steps of each run")
+    parser.add_argument("--model", default=real_model.MODEL, help="of Llama's layout")
     parser.add_argument("--device", choices=("cpu", "cuda"), default="cpu")
     parser.add_argument("--output", type=Path, help="a new JSON file for the results")
     parser.add_argument("--publish", action="store_true", help=f"fill the manual from {RESULTS}")
@@ -229,15 +234,15 @@ def main() -> None:
         parser.error(f"{options.output} exists; remove it or name another file")
 
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
-    torch.set_num_threads(1)  # threads that spin while they wait would count as CPU time
     results: dict[str, dict[str, Record]] = {task: {} for task in options.tasks}
     for task, runs in results.items():
         for name, setting in SETTINGS.items():
-            if task == "grpo" or not setting.shuffled:
-                runs[name] = measure(task, setting, options.data, options.steps, options.device)
-                gc.collect()
-                if options.output is not None:
-                    options.output.write_text(json.dumps(results, indent=1) + "\n")
+            runs[name] = measure(
+                task, setting, options.data, options.steps, options.device, options.model
+            )
+            gc.collect()
+            if options.output is not None:
+                options.output.write_text(json.dumps(results, indent=1) + "\n")
         print(f"\n{task}\n\n{table(runs)}", flush=True)
 
 

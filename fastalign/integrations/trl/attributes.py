@@ -1,10 +1,13 @@
-"""Replacing an attribute of a trainer for a while."""
+"""Replacing an attribute of a trainer for a while, and telling whether its user has."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
+
+# Through these, a step gets from a batch to its loss.
+_STEP = ("training_step", "compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies")
 
 
 @contextmanager
@@ -16,3 +19,10 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     finally:
         delattr(owner, name)
         vars(owner).update(before)
+
+
+def has_stock_loss(trainer: Any) -> bool:
+    """A subclass, or a method that the user has replaced, may compute anything."""
+    code = type(trainer), *(getattr(trainer, name) for name in _STEP if hasattr(trainer, name))
+    known = "trl.trainer.", "transformers.trainer", "fastalign.integrations."
+    return all(str(getattr(x, "__module__", None)).startswith(known) for x in code)

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from fastalign import DynamicBeta
 from fastalign.integrations.trl.attributes import replaced
+from fastalign.integrations.trl.contract import require
 from fastalign.losses.preference.beta import beta_values
 
 _MARGIN = "fastalign_score_margin"
@@ -70,6 +71,7 @@ def _score(row: dict[str, Any], field: str) -> float:
 
 @contextmanager
 def use_score_beta(trainer: Any, beta: ScoreBeta) -> Iterator[None]:
+    require(trainer, "beta", "loss_types", "_compute_loss", "compute_ref_log_probs")
     _check(trainer, beta)
     compute_loss, compute_references = trainer._compute_loss, trainer.compute_ref_log_probs
 

@@ -6,11 +6,8 @@ import functools
 from contextlib import AbstractContextManager
 from typing import Any
 
-from fastalign.integrations.trl.attributes import replaced
+from fastalign.integrations.trl.attributes import has_stock_loss, replaced
 from fastalign.integrations.trl.forward import Fused
-
-# Through these, a step reaches the entropy.
-_METHODS = ("training_step", "compute_loss", "_compute_loss", "_get_per_token_logps_and_entropies")
 
 
 def detach_logged_entropy(trainer: Any, fused: Fused) -> AbstractContextManager[None]:
@@ -27,9 +24,4 @@ def detach_logged_entropy(trainer: Any, fused: Fused) -> AbstractContextManager[
 
 def _only_logs_entropy(trainer: Any) -> bool:
     # GRPO's flag, and not its coefficient, which adaptive control takes to 0 and back.
-    if getattr(trainer, "_entropy_bonus_enabled", False):
-        return False
-    # A subclass, or a method that the user has replaced, may add a bonus of its own.
-    code = type(trainer), *(getattr(trainer, name) for name in _METHODS if hasattr(trainer, name))
-    known = "trl.trainer.", "fastalign.integrations."
-    return all(str(getattr(x, "__module__", None)).startswith(known) for x in code)
+    return has_stock_loss(trainer) and not getattr(trainer, "_entropy_bonus_enabled", False)

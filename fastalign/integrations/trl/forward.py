@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import copy
 import functools
+import warnings
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from types import MethodType
 from typing import Any
@@ -16,12 +17,20 @@ from transformers import PreTrainedModel
 
 from fastalign.integrations.hf.modules import undisturbed
 from fastalign.integrations.hf.scoring import Options, head_of, repeatable, score
+from fastalign.integrations.trl.attributes import replaced
 
-SUPPORT_IDS = (
-    "fastalign does not normalize log-probs over vLLM's sampling mask (support_ids), which TRL "
-    "asks for when vllm_importance_sampling_correction meets top_p, top_k or min_p. Turn off one "
-    "or the other, or leave the trainer unpatched."
-)
+# Keywords of TRL's head that are refused unless they are None.
+REFUSED = {
+    "support_ids": (
+        "fastalign does not normalize log-probs over vLLM's sampling mask (support_ids), which "
+        "TRL asks for with top_p, top_k or min_p: in AsyncGRPOTrainer always, in GRPOTrainer "
+        "under vllm_importance_sampling_correction. Turn them off, or leave the trainer unpatched."
+    ),
+    "score_ids": (
+        "fastalign does not score further tokens (score_ids), which AsyncGRPOTrainer asks for "
+        "with score_centering. Set score_centering=False, or leave the trainer unpatched."
+    ),
+}
 
 
 @dataclass(frozen=True)
@@ -30,11 +39,13 @@ class Settings:
 
     Attributes:
         stock_references: TRL's own head has computed the reference log-probs already.
+        unknown_keywords: Those that a newer TRL's head takes, and fastalign has never seen.
     """
 
     options: Options
-    stock_references: bool
-    mixed_precision: bool
+    stock_references: bool = False
+    mixed_precision: bool = False
+    unknown_keywords: frozenset[str] = frozenset()
 
 
 @contextmanager
@@ -67,6 +78,25 @@ def use_fastalign_head(model: PreTrainedModel, settings: Settings) -> Iterator[F
             model.forward = stock
 
 
+def warn_if_unused(trainer: Any, fused: Fused) -> AbstractContextManager[None]:
+    """A subclass, such as TRL's `GKDTrainer`, may take its loss from the logits."""
+    step = trainer.training_step
+
+    @functools.wraps(step)
+    def training_step(*args: Any, **kwargs: Any) -> Any:
+        fused.used = False
+        loss = step(*args, **kwargs)
+        if not fused.used:
+            warnings.warn(
+                f"patch has no effect on the loss of {type(trainer).__name__}, whose step did not "
+                "call the model with fused_lm_head=True. Use hf.token_logprobs in its loss.",
+                stacklevel=2,
+            )
+        return loss
+
+    return replaced(trainer, "training_step", training_step)
+
+
 class Fused:
     """The `fused_lm_head=True` branch of the forward that TRL gives a model."""
 
@@ -75,7 +105,8 @@ class Fused:
     ) -> None:
         self.model, self.stock, self.settings = model, stock, settings
         self.unchecked = settings.stock_references
-        self.detach_entropy = False
+        self.detach_entropy = self.used = False
+        self.on_saved_share: Callable[[Tensor], None] = lambda _: None
 
     def __call__(
         self,
@@ -84,20 +115,17 @@ class Fused:
         labels: Tensor | None = None,
         shift_labels: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
-        support_ids: Tensor | None = None,
-        score_ids: Tensor | None = None,
         router_aux_loss_coef: float | None = None,
         **kwargs: Any,
     ) -> Any:
-        # Imported late, so that another TRL version is refused by name, not by an ImportError.
+        # Imported late, so that an older TRL is refused with the cause, not by an ImportError.
         from trl.trainer.utils import FusedCausalLMOutput
 
-        if support_ids is not None:
-            raise NotImplementedError(SUPPORT_IDS)
-        if score_ids is not None:
-            raise NotImplementedError(
-                "fastalign does not support score_ids. Call unpatch(trainer)."
-            )
+        for name in (*REFUSED, *self.settings.unknown_keywords):
+            if kwargs.pop(name, None) is not None:
+                unknown = f"fastalign does not know {name} of TRL's head. Call unpatch(trainer)."
+                raise NotImplementedError(REFUSED.get(name, unknown))
+        self.used |= torch.is_grad_enabled()
         shift = shift_labels is None
         targets = labels if shift else shift_labels
         if targets is None:
@@ -129,6 +157,8 @@ class Fused:
         options = replace(self.settings.options, shift=shift, detach_entropy=self.detach_entropy)
         head = head_of(self.model, self.stock, inputs)
         values, output = score(self.model, head, self.stock, inputs, labels, options)
+        if options.share_prefixes:
+            self.on_saved_share(values["saved_share"])
         # TRL leaves out the first position. Copies, since FSDP2 warns of a view.
         names = ("logprobs", *options.outputs)
         return {name: values[name][:, int(shift) :].clone() for name in names}, output

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find csrc benchmarks tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*.py) $(filter csrc/%,$(NATIVE))
 
-.PHONY: demo test test-long test-families test-installs lint bench gpu-check
+.PHONY: demo test test-long test-families test-installs test-trl lint bench gpu-check
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/train_dpo.py
@@ -21,6 +21,15 @@ test-families: $(VENV)/.dev
 
 test-installs:
 	$(PYTHON) tests/installs.py
+
+# TRL 1.15's head is written in Triton alone, and fails on GLM-4's experts. Its AsyncGRPOTrainer
+# is the experimental one, which patch refuses.
+TRL ?= 1.15.0
+test-trl: $(VENV)/.dev
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/trl-$(TRL) trl==$(TRL)
+	PYTHONPATH=$(VENV)/trl-$(TRL) TRITON_INTERPRET=1 OMP_NUM_THREADS=1 \
+		$(BIN)/pytest -q tests/integrations/trl --ignore tests/integrations/trl/test_async.py \
+		-k 'not experts-without-a-loss'
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -17,7 +17,8 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
     try:
         yield
     finally:
-        delattr(owner, name)
+        # The garbage collector may close two of these in the wrong order.
+        vars(owner).pop(name, None)
         vars(owner).update(before)
 
 

@@ -14,7 +14,7 @@ from fastalign.integrations.hf.scoring import Options
 from fastalign.integrations.trl.forward import REFUSED, Fused, Settings
 
 OLDEST, NEWEST = (1, 15), (1, 20)
-"""The first and last release that the tests run on. Keep pyproject.toml and the Makefile equal."""
+"""The first and last release that the tests run on. `make test-trl` runs the first."""
 
 _SETTINGS = {"model", "temperature", "cast_lm_head_to_fp32", "outputs"}
 _OUTPUTS = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")

@@ -50,9 +50,9 @@ KINDS = {
 def stock_class(trainer: Any) -> type:
     # By name: importing a trainer that the user has not would load its dependencies too.
     for base in type(trainer).__mro__:
-        if kind := KINDS.get(base.__name__):
-            if base.__module__.startswith("trl.trainer." if kind.fused else "trl."):
-                return base
+        kind = KINDS.get(base.__name__)
+        if kind and base.__module__.startswith("trl.trainer." if kind.fused else "trl."):
+            return base
     raise NotImplementedError(
         f"{type(trainer).__module__}.{type(trainer).__name__} is not supported; expected an "
         f"instance of TRL's {', '.join(KINDS)} (AsyncGRPOTrainer from trl, not trl.experimental). "

@@ -3,6 +3,8 @@ import pickle
 
 import pytest
 import torch
+import trl
+from packaging.version import Version
 from torch.testing import assert_close
 
 import fastalign
@@ -37,7 +39,9 @@ def test_each_loss_type_gives_each_pair_its_own_beta(tmp_path):
     trainer = make_trainer("DPO", tmp_path, label_smoothing=0.1)
     rows = [trainer.train_dataset[index] for index in (0, 2)]
     loss_types = ["sigmoid", "hinge", "ipo", "exo_pair", "nca_pair", "robust", "bco_pair"]
-    loss_types += ["sppo_hard", "apo_zero", "apo_down", "discopop", "sigmoid_norm", "udpo"]
+    loss_types += ["sppo_hard", "apo_zero", "apo_down", "discopop", "sigmoid_norm"]
+    if Version(trl.__version__) >= Version("1.20"):
+        loss_types += ["udpo"]
     trainer.loss_types, trainer.loss_weights = loss_types, [1.0] * len(loss_types)
     alone = []
     for row, beta in zip(rows, (0.131606, 0.1), strict=True):

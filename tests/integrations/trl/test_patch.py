@@ -8,6 +8,7 @@ import pytest
 import torch
 import trl
 from torch.testing import assert_close
+from transformers import Trainer
 
 from fastalign.integrations import hf
 from fastalign.integrations.trl import ScoreBeta, patch, unpatch
@@ -20,14 +21,21 @@ from tests.integrations.models import (
     gradients,
     own_logprobs,
     tiny_model,
-    with_lora,
 )
-from tests.integrations.trl.trainers import make_trainer, train
+from tests.integrations.trl.trainers import (
+    assert_same_training,
+    dataset,
+    make_trainer,
+    train,
+    train_patched,
+)
 
 
 def lora(**options):
     return peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj"], **options)
 
+
+PACKED = {"packing": True, "max_length": 16, "per_device_train_batch_size": 2}
 
 # The trainer, the model family and the options.
 CASES = {
@@ -47,6 +55,11 @@ CASES = {
     "dpo-precomputed": ("DPO", "granite", {"precompute_ref_log_probs": True}),
     "dpo-experts": ("DPO", "mixtral", {}),
     "dpo-experts-without-a-loss": ("DPO", "glm4_moe", {"router_aux_loss_coef": 0.1}),
+    "sft": ("SFT", "gemma2", {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 2}),
+    "sft-dft-on-the-prompt": ("SFT", "phi", {"loss_type": "dft", "completion_only_loss": False}),
+    "sft-packed": ("SFT", "llama", {**PACKED, "gradient_accumulation_steps": 2}),
+    "sft-wrapped": ("SFT", "llama", {**PACKED, "packing_strategy": "wrapped"}),
+    "sft-padding-free-experts": ("SFT", "mixtral", {"padding_free": True, "max_length": None}),
     "kto": ("KTO", "phi", {}),
     "grpo": ("GRPO", "qwen3", {"temperature": 1.7, "entropy_coef": 0.1, "num_iterations": 2}),
     "rloo": ("RLOO", "cohere", {"temperature": 0.6}),
@@ -61,16 +74,47 @@ def build(case, folder):
 
 @pytest.mark.parametrize("case", CASES)
 def test_patched_steps_match_stock_ones(case, tmp_path, monkeypatch):
-    expected_changes, expected_logs = train(build(case, tmp_path))
-    trainer = patch(build(case, tmp_path))
+    expected, trainer = train(build(case, tmp_path)), build(case, tmp_path)
     if "precomputed" not in case:  # there, TRL's head is run once to check its references
         monkeypatch.delattr(trl.trainer.utils, "_ChunkedLogProbFunction")
-    with Operators() as seen:
-        changes, logs = train(trainer)
-    assert len(seen.arguments_of("head_backward")) >= 2
-    assert len(logs) == 2
-    assert logs == [pytest.approx(step, rel=1e-4, abs=1e-5) for step in expected_logs]
-    assert_same_gradients(changes, expected_changes, tolerance=2e-3)
+    assert_same_training(train_patched(trainer), expected)
+
+
+def test_trainable_tokens_in_a_tied_head(tmp_path):
+    """TRL's head cannot read such a layer, so the stock trainer gets the model's own loss."""
+
+    def build():
+        tokens = lora(trainable_token_indices=[23, 30, 44])
+        return make_trainer("SFT", tmp_path, tiny_model("qwen3"), peft_config=tokens)
+
+    stock = build()
+    stock.compute_loss = Trainer.compute_loss.__get__(stock)
+    expected, only_trl = train(stock), ("entropy", "num_tokens", "mean_token_accuracy")
+    assert_same_training(train_patched(build()), expected, apart_from=only_trl)
+
+
+def test_sft_evaluates_as_the_stock_trainer_does(tmp_path):
+    trainer = make_trainer("SFT", tmp_path)
+    expected = trainer.evaluate(dataset("SFT"))
+    got = patch(trainer).evaluate(dataset("SFT"))
+    for name in ("eval_loss", "eval_entropy", "eval_mean_token_accuracy"):
+        assert got[name] == pytest.approx(expected[name], rel=1e-5)
+
+
+@pytest.mark.parametrize("name", ["label_smoothing_factor", "compute_loss_func"])
+def test_an_sft_loss_from_the_logits_is_refused(name, tmp_path):
+    trainer = make_trainer("SFT", tmp_path)
+    owner, value = (trainer, print) if name == "compute_loss_func" else (trainer.args, 0.1)
+    setattr(owner, name, value)
+    with pytest.raises(NotImplementedError, match=f"With {name}, SFTTrainer"):
+        patch(trainer)
+
+
+def test_a_loss_that_never_reaches_the_head_gets_a_warning(tmp_path):
+    trainer = make_trainer("SFT", tmp_path, max_steps=1)
+    trainer.compute_loss = lambda model, inputs, **_: model(**inputs).loss
+    with pytest.warns(UserWarning, match="patch has no effect on the loss of SFTTrainer"):
+        patch(trainer).train()
 
 
 @pytest.mark.parametrize("family", ["recurrent_gemma", "mpt", "modernbert-decoder", "inkling_text"])
@@ -188,19 +232,20 @@ def test_both_models_follow_a_change_of_config(tmp_path):
 def test_refusals_name_their_cause_and_change_nothing(tmp_path, monkeypatch):
     trainer = make_trainer("GRPO", tmp_path)
     forward = trainer.model.forward
-    with pytest.raises(NotImplementedError, match="SFTTrainer is not supported"):
-        patch(object.__new__(trl.SFTTrainer))
+    with pytest.raises(NotImplementedError, match="DistillationTrainer is not supported"):
+        patch(object.__new__(trl.DistillationTrainer))
     with pytest.raises(ValueError, match="beta is for a DPOTrainer"):
         patch(trainer, beta=ScoreBeta())
     with pytest.raises(ValueError, match="backend"):
         patch(trainer, backend="fast")
     with pytest.raises(RuntimeError, match="not patched"):
         unpatch(trainer)
+    ia3 = peft.IA3Config(target_modules=["lm_head"], feedforward_modules=[])
+    with_ia3 = peft.get_peft_model(tiny_model(), ia3)
     vllm = SimpleNamespace(return_sampling_mask=True)
     for owner, name, value, message in [
-        (trl, "__version__", "1.2.0", r"TRL 1\.2\.0 is installed"),
         (trainer, "vllm_generation", vllm, "vllm_importance_sampling_correction"),
-        (trainer, "ref_model", with_lora(tiny_model(), target_modules=["lm_head"]), "LoRA"),
+        (trainer, "ref_model", with_ia3, "only one plain LoRA"),
     ]:
         with monkeypatch.context() as changed:
             changed.setattr(owner, name, value, raising=False)

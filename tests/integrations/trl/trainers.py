@@ -1,5 +1,8 @@
 """Tiny TRL trainers that take the same steps whenever they are built the same way."""
 
+import importlib
+
+import pytest
 import torch
 import torch.distributed as dist
 import trl
@@ -7,9 +10,22 @@ from datasets import Dataset
 from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast, PrinterCallback
 
-from tests.integrations.models import VOCAB, tiny_model
+from fastalign.integrations.trl import patch
+from tests.integrations.models import VOCAB, Operators, assert_same_gradients, tiny_model
 
 MARGINS = [2.0, 0.0, -3.0, 0.5, 9.0, 1.0, -0.5, 4.0]
+ARGUMENTS = {
+    "use_cpu": True,
+    "bf16": False,
+    "optim": "sgd",
+    "learning_rate": 0.05,
+    "max_steps": 2,
+    "per_device_train_batch_size": 4,
+    "logging_steps": 1,
+    "save_strategy": "no",
+    "report_to": "none",
+    "disable_tqdm": True,
+}
 
 
 def _tokenizer():
@@ -30,8 +46,11 @@ def _texts(first, shortest):
 
 def dataset(kind):
     columns = {"prompt": _texts(0, 2)}
-    if kind == "DPO":
+    if kind in ("DPO", "ORPO", "CPO"):
         columns |= {"chosen": _texts(20, 2), "rejected": _texts(41, 3)}
+    if kind == "SFT":
+        columns |= {"completion": _texts(20, 2)}
+    if kind == "DPO":
         columns |= {"score_chosen": [5 + x for x in MARGINS], "score_rejected": [5] * len(MARGINS)}
     if kind == "KTO":
         columns |= {"completion": _texts(20, 2), "label": [x > 0.5 for x in MARGINS]}
@@ -49,27 +68,21 @@ def make_trainer(kind, folder, model=None, *, peft_config=None, data=None, **opt
     if dist.is_initialized():
         dist.barrier()  # only rank 0 has saved
     model.config._name_or_path = str(folder / "model")
-    defaults = {
-        "output_dir": str(folder),
-        "use_cpu": True,
-        "bf16": False,
-        "optim": "sgd",
-        "learning_rate": 0.05,
-        "max_steps": 2,
-        "per_device_train_batch_size": 4,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-    }
+    defaults = ARGUMENTS | {"output_dir": str(folder)}
     arguments = {}
     if kind in ("GRPO", "RLOO"):
         defaults |= {"num_generations": 2, "max_completion_length": 4, "beta": 0.1}
         arguments["reward_funcs"] = _reward
+    if kind == "AsyncGRPO":
+        arguments["reward_funcs"] = _reward
+    home = trl
+    if kind in ("ORPO", "CPO"):
+        home = importlib.import_module(f"trl.experimental.{kind.lower()}")
+        defaults |= {"remove_unused_columns": False}
     torch.manual_seed(0)
-    trainer = getattr(trl, f"{kind}Trainer")(
+    trainer = getattr(home, f"{kind}Trainer")(
         model,
-        args=getattr(trl, f"{kind}Config")(**defaults | options),
+        args=getattr(home, f"{kind}Config")(**defaults | options),
         train_dataset=dataset(kind) if data is None else data,
         processing_class=_tokenizer(),
         peft_config=peft_config,
@@ -88,3 +101,23 @@ def train(trainer):
     changes = {name: p.detach() - before[name] for name, p in trainer.model.named_parameters()}
     steps = trainer.state.log_history[:-1]
     return changes, [{name: x for name, x in step.items() if "time" not in name} for step in steps]
+
+
+def assert_same_training(got, expected, apart_from=()):
+    """Both come from `train`. Logs whose names start with one of `apart_from` may differ."""
+    ours, theirs = (
+        [{name: x for name, x in step.items() if not name.startswith(apart_from)} for step in logs]
+        for _, logs in (got, expected)
+    )
+    assert len(ours) >= 2
+    assert all("grad_norm" in step for step in ours)
+    assert ours == [pytest.approx(step, rel=1e-4, abs=1e-5) for step in theirs], (ours, theirs)
+    assert_same_gradients(got[0], expected[0], tolerance=2e-3)
+
+
+def train_patched(trainer, **options):
+    """As `train`, and every step must have gone back through fastalign's head."""
+    with Operators() as seen:
+        changes, logs = train(patch(trainer, **options))
+    assert len(seen.arguments_of("head_backward")) >= len(logs)
+    return changes, logs

@@ -57,7 +57,7 @@ def _prompt(tokenizer: Any, text: str) -> str:
     return str(tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False))
 
 
-def _dpo(model: Any, tokenizer: Any, data: Path, lean: bool, **common: Any) -> Any:
+def dpo_trainer(model: Any, tokenizer: Any, data: Path, size: int, **common: Any) -> Any:
     from datasets import Dataset
     from trl import DPOConfig, DPOTrainer
 
@@ -66,7 +66,6 @@ def _dpo(model: Any, tokenizer: Any, data: Path, lean: bool, **common: Any) -> A
         {"prompt": _prompt(tokenizer, prompt), "chosen": chosen, "rejected": rejected}
         for prompt, (chosen, rejected) in texts.read(data, "chat")[: PAIRS * common["max_steps"]]
     ]
-    size = 1 if lean else PAIRS
     config = DPOConfig(
         per_device_train_batch_size=size,
         gradient_accumulation_steps=PAIRS // size,
@@ -79,14 +78,14 @@ def _dpo(model: Any, tokenizer: Any, data: Path, lean: bool, **common: Any) -> A
     )
 
 
-def _grpo(model: Any, tokenizer: Any, data: Path, lean: bool, **common: Any) -> Any:
+def grpo_trainer(model: Any, tokenizer: Any, data: Path, size: int, questions: int = QUESTIONS, **common: Any) -> Any:
     """Stored solutions stand in for generation. A group whose rewards agree has no gradient."""
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
     groups = {
         f"What is {n} + 0?\n": [{"solution": f"{k}", "is_correct": k == n} for k in range(GROUP)]
-        for n in range(QUESTIONS)
+        for n in range(questions)
     }
     for line in (data / FILES["grpo"]).read_text(encoding="utf-8").splitlines():
         row = json.loads(line)
@@ -104,10 +103,9 @@ def _grpo(model: Any, tokenizer: Any, data: Path, lean: bool, **common: Any) -> 
             "correct": [float(answer["is_correct"]) for answer in answers],
         }
 
-    size = 1 if lean else GROUP
     config = GRPOConfig(
         per_device_train_batch_size=size,
-        gradient_accumulation_steps=QUESTIONS * GROUP // size,
+        gradient_accumulation_steps=questions * GROUP // size,
         num_generations=GROUP,
         shuffle_dataset=False,
         **common,
@@ -144,11 +142,12 @@ def measure(task: str, setting: Setting, data: Path, steps: int, device: str, na
     model, tokenizer = real_model.load(torch.float32, device, name)
     model.model.layers[0].mlp.register_forward_pre_hook(count)
     with tempfile.TemporaryDirectory() as folder:
-        trainer = {"dpo": _dpo, "grpo": _grpo}[task](
+        build: Any = dpo_trainer if task == "dpo" else grpo_trainer
+        trainer = build(
             model,
             tokenizer,
             data,
-            setting.lean,
+            1 if setting.lean else PAIRS if task == "dpo" else GROUP,
             output_dir=folder,
             max_steps=steps + 1,
             learning_rate=1e-5,

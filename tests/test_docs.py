@@ -1,11 +1,12 @@
 """The manual's code runs, its links lead somewhere, and its figures are the recorded ones."""
 
+import json
 import re
 from pathlib import Path
 
 import pytest
 
-from benchmarks import publish
+from benchmarks import publish, trainer_step
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -40,3 +41,9 @@ def test_benchmark_tables_are_generated_from_the_results():
     page = publish.PAGE.read_text()
     assert "<!-- goals -->" in page
     assert publish.fill(page, publish.load()) == page
+
+
+def test_trainer_tables_are_generated_from_the_results():
+    page = trainer_step.PAGE.read_text()
+    assert "<!-- dpo -->" in page
+    assert trainer_step.fill(page, json.loads(trainer_step.RESULTS.read_text())) == page

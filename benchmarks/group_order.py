@@ -70,7 +70,9 @@ def main() -> None:
         parser.error(f"{data} holds no {FILES['grpo']}")
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
     for questions, size in LAYOUTS:
-        (before, apart), (after, together) = (count(data, questions, size, x) for x in (False, True))
+        (before, apart), (after, together) = (
+            count(data, questions, size, x) for x in (False, True)
+        )
         print(
             f"{questions} × {GROUP} rows in micro-batches of {size}: {apart:.0%} saved in TRL's "
             f"order, {together:.0%} together, {before / after:.2f}× fewer positions",

@@ -78,7 +78,9 @@ def dpo_trainer(model: Any, tokenizer: Any, data: Path, size: int, **common: Any
     )
 
 
-def grpo_trainer(model: Any, tokenizer: Any, data: Path, size: int, questions: int = QUESTIONS, **common: Any) -> Any:
+def grpo_trainer(
+    model: Any, tokenizer: Any, data: Path, size: int, questions: int = QUESTIONS, **common: Any
+) -> Any:
     """Stored solutions stand in for generation. A group whose rewards agree has no gradient."""
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer

@@ -48,7 +48,7 @@ def count(data: Path, questions: int, size: int, together: bool) -> tuple[int, f
             disable_tqdm=True,
         )
         trainer.remove_callback(PrinterCallback)
-        shuffled = mock.patch.object(trl, "keep_groups_together", lambda *_: nullcontext())
+        shuffled = mock.patch.object(trl, "keep_groups_together", return_value=nullcontext())
         with nullcontext() if together else shuffled:
             trl.patch(trainer, share_prefixes=True)
         # The first step is on a toy batch.

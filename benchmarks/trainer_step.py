@@ -85,7 +85,7 @@ def grpo_trainer(
     from datasets import Dataset
     from trl import GRPOConfig, GRPOTrainer
 
-    groups = {
+    groups: dict[str, list[Record]] = {
         f"What is {n} + 0?\n": [{"solution": f"{k}", "is_correct": k == n} for k in range(GROUP)]
         for n in range(questions)
     }

@@ -2,6 +2,7 @@
 
 from fastalign import signals
 from fastalign.logprobs.backward.shortlist import kept_share
+from fastalign.logprobs.divergence import token_divergence
 from fastalign.logprobs.lazy import LazyLogits
 from fastalign.logprobs.stats import TokenStats, token_logprobs, token_stats
 from fastalign.losses.common.batch import LossOutput
@@ -39,6 +40,7 @@ __all__ = [
     "sft_loss",
     "signals",
     "simpo_loss",
+    "token_divergence",
     "token_logprobs",
     "token_stats",
     "transform_rewards",

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -48,24 +48,23 @@ class HeadCall(NamedTuple):
 
 def call_of(logits: LazyLogits, targets: Targets) -> HeadCall:
     """The two, as an operator takes them."""
+    fields, needs = head_of(logits)
+    inverse_temperature = targets.inverse_temperature(accumulator_dtype(logits._dtype))
+    return HeadCall(
+        *fields, targets.ids, inverse_temperature, targets.shift, targets.backend, needs
+    )  # type: ignore[call-arg]
+
+
+def head_of(logits: LazyLogits) -> tuple[tuple[Any, ...], list[bool]]:
+    """A `HeadCall`'s fields up to `group`, and its `needs`."""
     hidden, weight, bias, adapter = logits._hidden, logits._weight, logits._bias, logits._adapter
     trained = hidden, weight if adapter is None else adapter, bias
-    traced = torch.compiler.is_compiling() and logits._numbers != [1, 0, 0]
-    return HeadCall(
-        hidden,
-        weight,
-        bias,
-        adapter,
-        replaced=logits._replaced,
-        numbers=[] if traced else logits._numbers,
-        traced_numbers=torch.stack([scalar(x) for x in logits._numbers]) if traced else None,
-        dtype=logits._dtype,
-        group=logits._group,
-        targets=targets.ids,
-        inverse_temperature=targets.inverse_temperature(accumulator_dtype(logits._dtype)),
-        shift=targets.shift,
-        backend=targets.backend,
-        needs=[torch.is_grad_enabled() and x is not None and x.requires_grad for x in trained],
+    numbers: tuple[list[float], Tensor | None] = logits._numbers, None
+    if torch.compiler.is_compiling() and logits._numbers != [1, 0, 0]:
+        numbers = [], torch.stack([scalar(x) for x in logits._numbers])
+    return (
+        (hidden, weight, bias, adapter, logits._replaced, *numbers, logits._dtype, logits._group),
+        [torch.is_grad_enabled() and x is not None and x.requires_grad for x in trained],
     )
 
 

@@ -36,7 +36,8 @@ from fastalign.logprobs.head_call import (
 )
 from fastalign.logprobs.lazy import LazyLogits
 from fastalign.logprobs.operators import Derivative, operator
-from fastalign.logprobs.slabs import Needs, is_transposed
+from fastalign.logprobs.sharding import Shard
+from fastalign.logprobs.slabs import Gradients, Needs, is_transposed
 from fastalign.logprobs.targets import LiveRows, Targets
 
 _pending: weakref.WeakKeyDictionary[torch.UntypedStorage, Backward] = weakref.WeakKeyDictionary()
@@ -60,7 +61,9 @@ class _Results(NamedTuple):
     key: Tensor
 
 
-class _Gradients(NamedTuple):
+class HeadGradients(NamedTuple):
+    """An operator's result. See `complete_gradients`."""
+
     hidden: Tensor
     weight: Tensor
     bias: Tensor
@@ -70,14 +73,19 @@ def from_hidden(
     logits: LazyLogits, targets: Targets, extras: bool, entropy_grad: bool | None
 ) -> Stats:
     """Flat results for `logits`. For `entropy_grad` see `backward.choose`."""
-    if targets.live_rows is None:
-        targets.live_rows = live_rows(_Labels(targets.ids, targets.backend))
     found = head_forward(
         call_of(logits, targets),
-        targets.live_rows,
+        find_live_rows(targets),
         _Options(AUTO if isinstance(logits._cache, str) else logits._cache, extras, entropy_grad),
     )
     return Stats(found.logprobs, found.entropy, found.details)
+
+
+def find_live_rows(targets: Targets) -> LiveRows:
+    """They are found once for each call, however many heads it walks."""
+    if targets.live_rows is None:
+        targets.live_rows = live_rows(_Labels(targets.ids, targets.backend))
+    return targets.live_rows
 
 
 def _live_rows(labels: _Labels) -> LiveRows:
@@ -87,16 +95,16 @@ def _live_rows(labels: _Labels) -> LiveRows:
     return LiveRows(*per_token(labels.backend, targets).live_rows(targets))  # forward's one sync
 
 
-def _new_key(call: HeadCall) -> Tensor:
+def new_key(like: Tensor, needs: list[bool]) -> Tensor:
     """Without a backward nothing is kept, and nothing need be written."""
-    if any(call.needs):
-        return call.hidden.new_zeros(1, dtype=torch.uint8)
-    return call.hidden.new_empty(0, dtype=torch.uint8)
+    if any(needs):
+        return like.new_zeros(1, dtype=torch.uint8)
+    return like.new_empty(0, dtype=torch.uint8)
 
 
 def _empty_results(call: HeadCall, *_: object) -> _Results:
     stats = Stats.empty(call.targets.shape[0], call.hidden.new_empty(0, dtype=call.dtype))
-    return _Results(*stats, key=_new_key(call))
+    return _Results(*stats, key=new_key(call.hidden, call.needs))
 
 
 def _head_forward(call: HeadCall, live: LiveRows, options: _Options) -> _Results:
@@ -118,7 +126,7 @@ def _head_forward(call: HeadCall, live: LiveRows, options: _Options) -> _Results
         stats = way.forward(walk, options.extras)
     if positions is not None and count < total:
         stats = _scatter(stats, positions, total, options.extras, any(call.needs))
-    key = _new_key(call)
+    key = new_key(call.hidden, call.needs)
     if any(call.needs):
         _pending[key.untyped_storage()] = way
     return _Results(*stats, key)
@@ -137,28 +145,35 @@ def _scatter(stats: Stats, positions: Tensor, total: int, extras: bool, trains: 
 
 def _head_backward(
     call: HeadCall, live: LiveRows, saved: _Results, incoming: Incoming
-) -> _Gradients:
-    shard, hidden = sharding.locate(call.weight, call.targets, call.group), call.hidden
+) -> HeadGradients:
+    shard = sharding.locate(call.weight, call.targets, call.group)
     upstream = Upstream(call, live, shard, Stats(*saved[:-1]), incoming)
     way = _pending.get(saved.key.untyped_storage())
     if way is None and numbers_of(call)[2]:
         give_up("saved-tensor hooks have dropped what forward noted")
     with torch._C._DisableAutocast():
         found = (way or Recompute()).gradients(upstream)
-    hidden_grad = None
+    return by_position(call, shard, upstream.subset, found)
+
+
+def by_position(
+    call: HeadCall, shard: Shard, positions: Tensor | None, found: Gradients
+) -> HeadGradients:
+    """From the gradients of a walk over `positions`, or over all, to those of the inputs."""
+    hidden, hidden_grad = call.hidden, None
     if found.rows is not None and found.rows.shape[0] > 0:
         rows = found.rows if shard.group is None else shard.add_up(found.rows.contiguous())
-        if upstream.subset is None:
+        if positions is None:
             hidden_grad = hidden.new_empty(*hidden.shape)
             hidden_grad.view_as(rows).copy_(rows)
         else:
             hidden_grad = hidden.new_zeros(*hidden.shape)
             flat = hidden_grad.view(-1, hidden.shape[-1])
-            flat.index_copy_(0, minus(upstream.subset, call.shift), cast_to(rows, hidden.dtype))
-    return _complete(call, hidden=hidden_grad, weight=found.weight, bias=found.bias)
+            flat.index_copy_(0, minus(positions, call.shift), cast_to(rows, hidden.dtype))
+    return complete_gradients(call, hidden=hidden_grad, weight=found.weight, bias=found.bias)
 
 
-def _complete(call: HeadCall, *_: object, **gradients: Tensor | None) -> _Gradients:
+def complete_gradients(call: HeadCall, *_: object, **gradients: Tensor | None) -> HeadGradients:
     """A missing gradient is 0. An operator cannot return None, so an unwanted one is empty."""
 
     def complete(name: str, field: str, needed: bool) -> Tensor:
@@ -170,13 +185,17 @@ def _complete(call: HeadCall, *_: object, **gradients: Tensor | None) -> _Gradie
         keeps_layout = field == "weight" and is_transposed(of)
         return torch.zeros_like(of) if keeps_layout else of.new_zeros(of.shape)
 
-    return _Gradients(*map(complete, _Gradients._fields, trained_inputs(call), call.needs))
+    return HeadGradients(*map(complete, HeadGradients._fields, trained_inputs(call), call.needs))
 
 
 def _differentiate(
     call: HeadCall, live: LiveRows, saved: _Results, grads: _Results
 ) -> dict[str, Tensor | None]:
-    found = head_backward(call, live, saved, Incoming.of(saved, grads))
+    return wanted_gradients(call, head_backward(call, live, saved, Incoming.of(saved, grads)))
+
+
+def wanted_gradients(call: HeadCall, found: HeadGradients) -> dict[str, Tensor | None]:
+    """By the name of the input."""
     fields = zip(trained_inputs(call), found, call.needs, strict=True)
     return {field: gradient for field, gradient, needed in fields if needed}
 
@@ -196,4 +215,4 @@ head_forward = operator(
     ),
     syncs=True,
 )
-head_backward = operator(_head_backward, fake=_complete, syncs=True)
+head_backward = operator(_head_backward, fake=complete_gradients, syncs=True)

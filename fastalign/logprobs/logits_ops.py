@@ -33,12 +33,18 @@ class _Gradient(NamedTuple):
     out: Tensor
 
 
-def from_logits(logits: Tensor, targets: Targets, extras: bool) -> Stats:
-    """Flat results for `logits[..., V]`."""
+def as_batch(logits: Tensor) -> Tensor:
+    """`logits[..., V]` as `[B, T, V]`."""
     if logits.ndim > 3:
         logits = logits.flatten(0, -3)
     while logits.ndim < 3:
         logits = logits.unsqueeze(0)
+    return logits
+
+
+def from_logits(logits: Tensor, targets: Targets, extras: bool) -> Stats:
+    """Flat results for `logits[..., V]`."""
+    logits = as_batch(logits)
     # The compiler plans its own memory, and cannot let backward write to a saved input.
     inplace = (
         targets.inplace_backward and logits.requires_grad and not torch.compiler.is_compiling()

@@ -7,7 +7,7 @@ again, and `logprobs.backward` holds the ways to get it.
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -64,6 +64,15 @@ class Gradients(NamedTuple):
     bias: Tensor | None = None
 
 
+class Caches(Protocol):
+    """A `Cache` for each slab that lies on one side of the column `split`."""
+
+    split: int
+
+    def of(self, slab: Slab) -> Cache:
+        """The slab's."""
+
+
 class Walk:
     """Some tokens, a head, and the kernels that multiply them."""
 
@@ -78,23 +87,36 @@ class Walk:
             self._kernels = self.backend.slab_kernels(self.rows)
         return self._kernels
 
-    def slabs(self, cache: HeadCache | None = None) -> Iterator[Slab]:
+    @property
+    def converts(self) -> bool:
+        """Whether the kernels cannot read the head where it lies."""
+        weight, _, _, adapter = self.head
+        is_plain = weight.dtype == self.rows.hidden.dtype and weight.is_contiguous()
+        return adapter is not None or not is_plain
+
+    def convert(self, columns: slice, out: Tensor) -> Tensor:
+        """Writes those of the head's rows as the kernels multiply them, and returns `out`."""
+        whole, _, _, adapter = self.head
+        self.backend.copy(whole[columns], out[:, : whole.shape[1]])
+        if adapter is not None:
+            adapter.apply(columns, out)
+        return out
+
+    def slabs(self, cache: Caches | None = None) -> Iterator[Slab]:
         """A head of another type or layout is converted a slab at a time, never as a whole."""
-        (whole, bias, _, adapter), hidden, width = self.head, self.rows.hidden, self.kernels.width
+        (whole, bias, _, _), hidden, width = self.head, self.rows.hidden, self.kernels.width
         bias = None if bias is None else bias.to(accumulator_dtype(hidden.dtype)).contiguous()
         converted = None
-        if whole.dtype != hidden.dtype or not whole.is_contiguous() or adapter is not None:
+        if self.converts:
             shape = torch.Size((min(width, whole.shape[0]), hidden.shape[1]))
             converted = self.backend.empty_large(shape, hidden)
         split = 0 if cache is None else cache.split
         for start in (*range(0, split, width), *range(split, whole.shape[0], width)):
             stop = min(start + width, split if start < split else whole.shape[0])
-            weight = whole[start:stop]
-            if converted is not None:
-                self.backend.copy(weight, converted[: stop - start, : whole.shape[1]])
-                weight = converted[: stop - start]
-                if adapter is not None:
-                    adapter.apply(slice(start, stop), weight)
+            if converted is None:
+                weight = whole[start:stop]
+            else:
+                weight = self.convert(slice(start, stop), converted[: stop - start])
             yield Slab(start, weight, None if bias is None else bias[start:stop])
 
     def empty_weight_grad(self) -> Tensor:
@@ -129,7 +151,7 @@ class Walk:
         self,
         needs: Needs,
         coefficients: Tensor,
-        cache: HeadCache | None = None,
+        cache: Caches | None = None,
         slots: Tensor | None = None,
         weight_grad: Tensor | None = None,
     ) -> Gradients:
@@ -178,11 +200,19 @@ class HeadCache:
                 fitting = buffer.numel() // stride // width * width
                 buffer = buffer.view(-1)[: fitting * stride].view(fitting, stride)
             self._first, self.split = buffer[:, :count], buffer.shape[0]
+        self._columns = columns
         if self.split < columns:
             rest = walk.backend.empty_large(torch.Size((columns - self.split, stride)), hidden)
             self._rest = rest[:, :count]
         tiles = -(-columns // self._tile)
         self._maxima = hidden.new_empty(tiles, count, dtype=accumulator_dtype(hidden.dtype))
+
+    def stretches(self) -> Iterator[tuple[int, Tensor]]:
+        """The values on each side of `split`, with their first column."""
+        if self.split > 0:
+            yield 0, self._first
+        if self.split < self._columns:
+            yield self.split, self._rest
 
     def of(self, slab: Slab) -> Cache:
         """The part for a slab, which lies on one side of `split`."""

@@ -137,18 +137,25 @@ def compute(
         entropy_grad: Whether the entropy will have a gradient; None if that is not known.
     """
     entropy_grad = entropy_grad if "entropy" in outputs else False
+    check_logits(name, logits, targets)
     if isinstance(logits, LazyLogits):
-        _check_shape(f"{name}'s hidden", logits._hidden, targets)
-        _check_size(logits._weight.shape[0], targets)
         stats = from_hidden(logits, targets, bool(outputs), entropy_grad)
     else:
-        _check_shape(name, logits, targets)
-        _check_size(logits.shape[-1], targets)
         stats = from_logits(logits, targets, bool(outputs))
     fields = {output: stats.output(output) for output in outputs}
     if "entropy" in fields and entropy_grad is False:
         fields["entropy"] = fields["entropy"].detach()
     return {"logprobs": stats.logprobs, **fields}
+
+
+def check_logits(name: str, logits: Tensor | LazyLogits, targets: Targets) -> None:
+    """Raises unless the argument called `name` has a row for each label."""
+    if isinstance(logits, LazyLogits):
+        _check_shape(f"{name}'s hidden", logits._hidden, targets)
+        _check_size(logits._weight.shape[0], targets)
+    else:
+        _check_shape(name, logits, targets)
+        _check_size(logits.shape[-1], targets)
 
 
 def _check_shape(name: str, tensor: Tensor, targets: Targets) -> None:

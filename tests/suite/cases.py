@@ -55,12 +55,8 @@ class Case:
         common = {k: v.cpu() if torch.is_tensor(v) else v for k, v in self.common.items()}
         return replace(self, tensors=tuple(tensors), labels=self.labels.cpu(), common=common)
 
-    def naive(self):
-        """Every statistic from whole logits in the inputs' own type."""
-        logits = self.tensors[0] if len(self.tensors) == 1 else linear(*self.tensors)
-        logits = logits * self.head.get("scale", 1.0)
-        if softcap := self.head.get("softcap"):
-            logits = softcap * torch.tanh(logits / softcap)
+    def logits_by_position(self, logits):
+        """The flat rows that score each position, after temperature and 0 if dead, and `live`."""
         shape, labels = self.labels.shape, self.labels.reshape(-1).long()
         logits = logits.reshape(-1, logits.shape[-1])
         offsets = self.common.get("cu_seqlens")
@@ -75,7 +71,18 @@ class Case:
         temperature = self.common.get("temperature", 1.0)
         if torch.is_tensor(temperature):
             temperature = temperature.repeat_interleave(offsets.diff())[:, None].to(logits)
-        logits = torch.where(live[:, None], logits, 0) / temperature
+        return torch.where(live[:, None], logits, 0) / temperature, live
+
+    def whole_logits(self):
+        logits = self.tensors[0] if len(self.tensors) == 1 else linear(*self.tensors)
+        logits = logits * self.head.get("scale", 1.0)
+        softcap = self.head.get("softcap")
+        return softcap * torch.tanh(logits / softcap) if softcap else logits
+
+    def naive(self):
+        """Every statistic from whole logits in the inputs' own type."""
+        shape, labels = self.labels.shape, self.labels.reshape(-1).long()
+        logits, live = self.logits_by_position(self.whole_logits())
         all_logprobs = logits.log_softmax(-1)
         logprobs = all_logprobs.gather(1, torch.where(live, labels, 0)[:, None])[:, 0]
         fields = (

@@ -46,7 +46,7 @@ from fastalign.backends.preference_epilogue import (
 )
 
 #: The groups of kernels, each of which a call may use without the others.
-Part = Literal["logits", "head", "epilogues"]
+Part = Literal["logits", "head", "epilogues", "divergence"]
 PARTS: tuple[Part, ...] = ("logits", "head", "epilogues")
 
 _VALUE_LIMIT = 1e-4

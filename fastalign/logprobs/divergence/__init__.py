@@ -1,0 +1,77 @@
+"""The divergence of a student from a teacher, for each token."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+from typing_extensions import Unpack
+
+from fastalign.arguments import check_choice, check_number
+from fastalign.backends.divergence import Kind
+from fastalign.logprobs.divergence.ops import compare
+from fastalign.logprobs.lazy import LazyLogits
+from fastalign.logprobs.stats import check_logits
+from fastalign.logprobs.targets import Common, Targets, parse_targets
+
+KINDS = {kind.name.lower(): int(kind) for kind in Kind}
+
+
+class Options(NamedTuple):
+    """Which divergence, checked."""
+
+    kind: str = "forward_kl"
+    jsd_weight: float = 0.5
+
+
+def check_options(kind: str, jsd_weight: float) -> Options:
+    """Raises for a value that is unknown, or that would be ignored."""
+    check_choice("kind", kind, tuple(KINDS))
+    jsd_weight = check_number("jsd_weight", jsd_weight, above=0, below=1)
+    if kind != "jsd" and jsd_weight != 0.5:
+        raise ValueError(
+            f"kind={kind!r} would ignore jsd_weight; leave it out, or pass kind='jsd'."
+        )
+    return Options(kind, jsd_weight)
+
+
+def token_divergence(
+    student: Tensor | LazyLogits,
+    labels: Tensor,
+    teacher: Tensor | LazyLogits,
+    *,
+    kind: str = "forward_kl",
+    jsd_weight: float = 0.5,
+    **common: Unpack[Common],
+) -> Tensor:
+    """How far the student's distribution `q` is from the teacher's `p`, at each live position.
+
+    Args:
+        student: Logits `[..., V]` with any strides, or a `LazyLogits`. It alone gets a gradient.
+        labels: `[...]`, integers. They only say which positions are live.
+        teacher: Like `student`, with its own H, bias, scale and softcap.
+        kind: "forward_kl" for `KL(p ‖ q)`, "reverse_kl" for `KL(q ‖ p)`, or "jsd".
+        jsd_weight: `b` in `b KL(p ‖ m) + (1 − b) KL(q ‖ m)`, with `m = b p + (1 − b) q`.
+        **common: As in `token_logprobs`. The temperature divides both sides' logits.
+
+    Returns:
+        The shape of `labels`, float32 (float64 for float64 input), 0 at ignored positions.
+    """
+    options, targets = check_options(kind, jsd_weight), parse_targets(labels, common)
+    divergence, _ = over_vocabulary(student, teacher, targets, options)
+    return divergence.view(targets.sequences.shape).clone()
+
+
+def over_vocabulary(
+    student: Tensor | LazyLogits,
+    teacher: Tensor | LazyLogits,
+    targets: Targets,
+    options: Options,
+    names: tuple[str, str] = ("student", "teacher"),
+) -> tuple[Tensor, Tensor]:
+    """Flat: the divergence, and the student's entropy, which has no gradient."""
+    check_logits(names[0], student, targets)
+    check_logits(names[1], teacher, targets)
+    if targets.inplace_backward:
+        raise ValueError("A divergence would ignore inplace_backward=True; leave it out.")
+    return compare(student, teacher, targets, KINDS[options.kind], options.jsd_weight)

@@ -1,7 +1,14 @@
+import gc
+
 import pytest
 import torch
 
 from tests.targets import all_targets
+
+
+def pytest_configure():
+    # Imports and tracing make millions of objects, and by default every 700 start a collection.
+    gc.set_threshold(100_000)
 
 
 def pytest_addoption(parser):
@@ -36,6 +43,13 @@ def pytest_generate_tests(metafunc):
 def target(request):
     with request.param.activate():
         yield request.param
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_heap():
+    """Trainers and memory gauges collect garbage, which takes a second over all that is loaded."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

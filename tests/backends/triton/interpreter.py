@@ -3,12 +3,14 @@
 It needs TRITON_INTERPRET=1 before Triton is imported, and so a process of its own.
 """
 
+import dataclasses
 import functools
 import types
 
 import numpy as np
 import torch
 import triton.language as tl
+from triton.language.semantic import TritonSemantic
 from triton.runtime import interpreter
 from triton.runtime.interpreter import GridExecutor, InterpreterBuilder, TensorHandle
 
@@ -119,8 +121,54 @@ def _patch_the_language_once():
         return types.SimpleNamespace(restore=lambda: None)
 
 
+def _work_out_each_type_once():
+    """Most of the remaining time goes to types, and not to values. A type's name is unique."""
+    new_block, new_tensor = tl.block_type.__init__, tl.tensor.__init__
+    numpy_type, broadcast = interpreter._get_np_dtype, TritonSemantic.broadcast_impl_value
+    blocks, tensors, numpy_types, same_shape = {}, {}, {}, set()
+
+    def init_block(block, element_ty, shape):
+        key = (element_ty.name, *[getattr(size, "value", size) for size in shape])
+        if key not in blocks:
+            new_block(block, element_ty, shape)
+            blocks[key] = vars(block)
+        block.__dict__ = blocks[key]
+
+    def init_tensor(tensor, handle, type):
+        if type.name not in tensors:
+            new_tensor(tensor, None, type)
+            tensors[type.name] = vars(tensor)
+        tensor.__dict__ = {**tensors[type.name], "handle": handle}
+
+    def to_numpy_type(type):
+        if type.name not in numpy_types:
+            numpy_types[type.name] = numpy_type(type)
+        return numpy_types[type.name]
+
+    def broadcast_if_needed(semantic, left, right):
+        key = (left.type.name, right.type.name)
+        if key in same_shape:
+            return left, right
+        both = broadcast(semantic, left, right)
+        if both[0] is left and both[1] is right:
+            same_shape.add(key)
+        return both
+
+    tl.block_type.__init__, tl.tensor.__init__ = init_block, init_tensor
+    interpreter._get_np_dtype = to_numpy_type
+    TritonSemantic.broadcast_impl_value = broadcast_if_needed
+
+
+def _leave_out_unread_checks():
+    """Outside its debug mode, the interpreter looks for overflows and then drops the finding."""
+    builder = interpreter.interpreter_builder
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
+
+
 @functools.cache
 def install():
     _round_as_hardware()
     _check_memory()
     _patch_the_language_once()
+    _work_out_each_type_once()
+    _leave_out_unread_checks()

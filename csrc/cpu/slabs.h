@@ -9,6 +9,7 @@
 // a result belongs to one task, so there are no atomics and the thread count changes no bit.
 #pragma once
 
+#include "batches.h"
 #include "kernels.h"
 #include "matmul.h"
 #include "tile.h"
@@ -29,12 +30,11 @@ class Slabs final : public SlabKernels {
         groups_(blocks(tokens_, kGroup)),
         // One more line, so that the rows of a power-of-two size do not share cache sets.
         gradient_stride_(groups_ * kGroup + kCacheLine / sizeof(Element)),
-        // A strip of A is read, and widened, once for as many groups as the core's cache holds.
-        together_(larger(1, smaller(caches.own / kGroupBytes, 8))),
         // A slab's scratch memory should stay in the last-level cache, beside the other operands.
         scratch_bytes_(smaller(caches.shared / 2, kMaxScratchBytes)),
         threads_(threads),
-        multiplies_(multiplies) {}
+        multiplies_(multiplies),
+ batches_(caches, kRun<T>), token_panels_(rows.hidden) {}
 
   int64_t width() const override {
     const int64_t column_bytes = (2 * groups_ * kGroup + hidden_) * sizeof(Element);
@@ -49,13 +49,13 @@ class Slabs final : public SlabKernels {
                const Squares& squares) override {
     const int64_t tiles = blocks(slab.weight.rows, kTile), stride = cache.values.stride;
     float* parts = parts_.reserve(tiles * groups_ * kPartCells);
-    pack_tokens();
-    for_batches(tiles, groups_, threads(slab), [&](const Batch& batch) {
+    token_panels_.pack(threads_);
+    batches_.for_each(tiles, groups_, threads(slab), [&](const Batch& batch) {
       const int64_t token = batch.first * kGroup;
       const auto corner = [&](int64_t first) {
         return data(cache.values) + batch.tile * kTile * stride + first;
       };
-      multiply(slab, batch, token < cache.tokens() ? region(corner(token), stride) : Region{});
+      token_panels_.multiply(slab.weight, batch, token < cache.tokens() ? region(corner(token), stride) : Region{});
       for (int64_t group = batch.first; group < batch.last; ++group) {
         Tile tile(rows_, slab, batch.tile, group, batch.buffer(group));
         float* part = parts + (batch.tile * groups_ + group) * kPartCells;
@@ -83,14 +83,14 @@ class Slabs final : public SlabKernels {
     columns_ = slab.weight.rows;
     gradient_rows_.reserve(columns_ * gradient_stride_ / Cells::kElements);
     if (multiplies_) gradient_strips_.reserve(groups_ * kStrips * cells(columns_) * kStrip);
-    if (cached < tokens_) pack_tokens();
+    if (cached < tokens_) token_panels_.pack(threads_);
     const int64_t cached_groups = cached < tokens_ ? cached / kGroup : groups_;
-    for_batches(blocks(columns_, kTile), groups_, threads(slab), [&](const Batch& batch) {
+    batches_.for_each(blocks(columns_, kTile), groups_, threads(slab), [&](const Batch& batch) {
       Batch rest = batch;
       rest.first = larger(batch.first, cached_groups);
       if (rest.first < rest.last) {
         const Element* corner = gradient_row(batch.tile * kTile) + rest.first * kGroup;
-        multiply(slab, rest, region(corner, gradient_stride_));
+        token_panels_.multiply(slab.weight, rest, region(corner, gradient_stride_));
       }
       // The recomputed groups go first, since they fill the buffers that the others then use.
       for (int64_t group = batch.last - 1; group >= batch.first; --group) {
@@ -120,7 +120,7 @@ class Slabs final : public SlabKernels {
   // part of the head, which stays in the core's cache while it loops over the tokens. So that
   // little is packed twice, runs are made of a dozen large pieces for each thread.
   void add_hidden_grad(const Slab& slab, float* out) override {
-    const int64_t all = blocks(hidden_, kGroup) * groups_, most = blocks(together_, 2);
+    const int64_t all = blocks(hidden_, kGroup) * groups_, most = blocks(batches_.together, 2);
     const int threads = this->threads(slab);
     const int64_t piece = larger(1, all / (12 * threads)), run_cells = most * kDepth * kGroup;
     float* packed = weight_panels_.reserve(threads * run_cells);
@@ -152,13 +152,13 @@ class Slabs final : public SlabKernels {
     pack_units();
     const int threads = threads_for(columns_ * hidden_ * blocks(tokens_, kLanes), threads_);
     with_type(out.data, out.dtype, [&](auto* to) {
-      for_batches(blocks(columns_, kTile), unit_groups, threads, [&](const Batch& batch) {
+      batches_.for_each(blocks(columns_, kTile), unit_groups, threads, [&](const Batch& batch) {
         const int64_t column = batch.tile * kTile, first = batch.first * kGroup;
         const Columns units = columns_of(unit_panels_, cells(tokens_), hidden_, batch);
         auto* corner = to + column * stride + first;
         multiply_rows<Cells>(gradient_row(column), gradient_stride_,
                              smaller(kTile, columns_ - column), round_up(tokens_, Cells::kElements),
-                             kRun, units, batch.buffers, region(corner, stride),
+                             kRun<T>, units, batch.buffers, region(corner, stride),
                              [&](int64_t row, int64_t count) {
                                for (int64_t unit = 0; unit < units.count; unit += kGroup) {
                                  write_rows(batch.buffers + unit * kTile + row * kGroup, count,
@@ -188,45 +188,11 @@ class Slabs final : public SlabKernels {
  private:
   static constexpr int kPartCells = kMomentRows * kGroup;
   static constexpr int kStrips = blocks(kGroup, kStrip);  // of one group of tokens
-  // Rounding grows with the length of a running sum, and float32 input is held to 1e-5.
-  static constexpr int kRun = sizeof(T) == 4 ? kDepth / 2 : kDepth;
-  // What a group takes of a core's cache: its results, its panels, and those being fetched.
-  static constexpr int64_t kGroupBytes = 4 * kGroup * (kTile + 2 * kRun);
   static constexpr int64_t kMaxScratchBytes = int64_t{16} << 20;
 
   struct Range {
     int64_t begin, end;
   };
-
-  // The groups [first, last) of one tile, which a thread multiplies together.
-  struct Batch {
-    int64_t tile, first, last;
-    float* buffers;  // [group][kTile][kGroup]
-
-    float* buffer(int64_t group) const { return buffers + (group - first) * kTile * kGroup; }
-  };
-
-  template <class Body>
-  void for_batches(int64_t tiles, int64_t groups, int threads, const Body& body) {
-    const int64_t thread_cells = smaller(together_, groups) * kTile * kGroup;
-    float* buffers = tiles_.reserve(threads * thread_cells);
-    parallel_runs(tiles * groups, threads, [&](int64_t thread, int64_t task, int64_t end) {
-      while (task < end) {
-        const int64_t first = task % groups, left = smaller(groups - first, end - task);
-        const int64_t count = blocks(left, blocks(left, together_));
-        body(Batch{task / groups, first, first + count, buffers + thread * thread_cells});
-        task += count;
-      }
-    });
-  }
-
-  // The batch's part of `panels`, which have `count` columns of `depth` cells.
-  static Columns columns_of(const Buffer& panels, int64_t depth, int64_t count,
-                            const Batch& batch) {
-    const int64_t first = batch.first * kGroup, end = smaller(batch.last * kGroup, count);
-    return {panels.data() + first * depth, panels.data() + (end < count ? end * depth : 0),
-            end - first};
-  }
 
   static constexpr int64_t cells(int64_t elements) { return blocks(elements, Cells::kElements); }
   static T* data(const Matrix& matrix) { return static_cast<T*>(matrix.data); }
@@ -243,18 +209,6 @@ class Slabs final : public SlabKernels {
     return gradient_strips_.data() + (index * cells(columns_) + cells(column)) * kStrip;
   }
 
-  // The hidden states as B, with tokens across the lanes.
-  void pack_tokens() {
-    if (token_panels_.data()) return;
-    const int64_t group_cells = cells(hidden_) * kGroup, stride = rows_.hidden.stride;
-    float* panels = token_panels_.reserve(groups_ * group_cells);
-    parallel_for(groups_, threads_for(tokens_ * hidden_, threads_), [&](int64_t group) {
-      pack_columns<Cells>(data(rows_.hidden) + group * kGroup * stride, stride,
-                          smaller(kGroup, tokens_ - group * kGroup), hidden_,
-                          panels + group * group_cells);
-    });
-  }
-
   // The hidden states as B, with hidden units across the lanes.
   void pack_units() {
     if (unit_panels_.data()) return;
@@ -265,15 +219,6 @@ class Slabs final : public SlabKernels {
       pack_rows<Cells>(data(rows_.hidden) + unit, rows_.hidden.stride, tokens_,
                        smaller(kGroup, hidden_ - unit), panels + unit * depth, depth * kPanel);
     });
-  }
-
-  void multiply(const Slab& slab, const Batch& batch, Region destination) const {
-    const Matrix& weight = slab.weight;
-    const int64_t column = batch.tile * kTile;
-    multiply_rows<Cells>(data(weight) + column * weight.stride, weight.stride,
-                         smaller(kTile, weight.rows - column), hidden_, kRun,
-                         columns_of(token_panels_, cells(hidden_), tokens_, batch), batch.buffers,
-                         destination, [](int64_t, int64_t) {});
   }
 
   // Adds some columns' share of dh, for some units and some groups of tokens. Meanwhile it fetches
@@ -340,25 +285,19 @@ class Slabs final : public SlabKernels {
   }
 
   const Rows rows_;
-  const int64_t tokens_, hidden_, groups_, gradient_stride_, together_, scratch_bytes_;
+  const int64_t tokens_, hidden_, groups_, gradient_stride_, scratch_bytes_;
   const int threads_;
   const bool multiplies_;
   int64_t columns_ = 0;  // of the slab whose gradient is held
-  Buffer token_panels_, unit_panels_, weight_panels_, gradient_rows_, gradient_strips_, parts_,
-      tiles_;
+  Batches batches_;
+  TokenPanels token_panels_;
+  Buffer unit_panels_, weight_panels_, gradient_rows_, gradient_strips_, parts_;
 };
 
 SlabKernels* new_slab_kernels(const Rows& rows, int threads, Caches caches, bool multiplies) {
-#if defined(__AVX512BF16__)
-  using BFloat16Cells = PairCells;
-#else
-  using BFloat16Cells = FloatCells;
-#endif
-  if (rows.hidden.dtype == Dtype::kBFloat16)
-    return new Slabs<BFloat16Cells, BFloat16>(rows, threads, caches, multiplies);
-  if (rows.hidden.dtype == Dtype::kFloat16)
-    return new Slabs<FloatCells, Float16>(rows, threads, caches, multiplies);
-  return new Slabs<FloatCells, float>(rows, threads, caches, multiplies);
+  return with_cells(rows.hidden.dtype, [&]<class Cells, class T>() -> SlabKernels* {
+    return new Slabs<Cells, T>(rows, threads, caches, multiplies);
+  });
 }
 
 }  // namespace

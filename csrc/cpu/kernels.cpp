@@ -5,6 +5,7 @@
 // instructions that the processor lacks.
 #include "kernels.h"
 
+#include "divergence.h"
 #include "epilogues.h"
 #include "logits.h"
 #include "slabs.h"
@@ -13,7 +14,8 @@
 namespace fastalign::cpu {
 
 extern const Kernels FASTALIGN_KERNELS;
-const Kernels FASTALIGN_KERNELS = {logits_forward,      logits_backward, new_slab_kernels,
-                                   preference_epilogue, policy_epilogue, transpose};
+const Kernels FASTALIGN_KERNELS = {
+    logits_forward,      logits_backward, new_slab_kernels, new_divergence_kernels,
+    preference_epilogue, policy_epilogue, transpose};
 
 }  // namespace fastalign::cpu

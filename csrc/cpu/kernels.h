@@ -1,8 +1,9 @@
 // What each instruction set's build of the kernels gives to the extension module.
-// The methods are those of fastalign/backends/interface.py.
+// The methods are those of interface.py and divergence.py in fastalign/backends.
 #pragma once
 
 #include "common/arguments.h"
+#include "common/comparison.h"
 #include "common/policy_epilogue.h"
 #include "common/preference_epilogue.h"
 #include "common/softmax.h"
@@ -34,12 +35,26 @@ class SlabKernels {
   virtual void write_bias_grad(float* out) = 0;
 };
 
+// A result has a part for each kTile columns.
+class DivergenceKernels {
+ public:
+  virtual ~DivergenceKernels();
+  virtual int64_t width() const = 0;
+  virtual void measure(const divergence::Piece& student, const divergence::Piece& teacher,
+                       float* gaps) = 0;
+  virtual void mix(const divergence::Piece& student, const divergence::Piece& teacher,
+                   const float* constants, float* sums) = 0;
+  virtual void gradient(const divergence::Piece& student, const divergence::Piece& teacher,
+                        const float* constants, const divergence::Stored& out) = 0;
+};
+
 struct Kernels {
   void (*logits_forward)(const Logits&, bool extras, const Stats& out, int threads);
   void (*logits_backward)(const Logits&, const Stats&, const float* grad_logprobs,
                           const float* grad_entropy, const Tensor3& out, int threads);
   // Without `multiplies`, `add_hidden_grad` may not be called, and `gradient` has less to write.
   SlabKernels* (*new_slab_kernels)(const Rows&, int threads, Caches, bool multiplies);
+  DivergenceKernels* (*new_divergence_kernels)(const divergence::Comparison&, int threads, Caches);
   void (*preference_epilogue)(const Pairs&, const PreferenceOptions&, float* terms,
                               float* derivative, int threads);
   void (*policy_epilogue)(const Rollouts&, const PolicyOptions&, const PolicyResults&, int threads);

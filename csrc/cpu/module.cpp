@@ -2,6 +2,7 @@
 // GIL while it computes.
 #include <functional>
 
+#include "common/comparison_from_python.h"
 #include "common/from_python.h"
 #include "common/policy_from_python.h"
 #include "instruction_sets.h"
@@ -11,6 +12,7 @@
 namespace fastalign::cpu {
 
 SlabKernels::~SlabKernels() = default;
+DivergenceKernels::~DivergenceKernels() = default;
 
 namespace {
 
@@ -72,6 +74,29 @@ void bind_slab_kernels(py::module_& module) {
       });
 }
 
+void bind_divergence_kernels(py::module_& module) {
+  using Self = DivergenceKernels*;
+  using python::piece;
+  py::class_<DivergenceKernels>(module, "DivergenceKernels", py::module_local())
+      .def_property_readonly("width", &DivergenceKernels::width)
+      .def("measure",
+           [](Self self, py::handle student, py::handle teacher, py::handle gaps) {
+             run(&DivergenceKernels::measure, self, piece(student), piece(teacher),
+                 pointer<float>(gaps));
+           })
+      .def("mix",
+           [](Self self, py::handle student, py::handle teacher, py::handle constants,
+              py::handle sums) {
+             run(&DivergenceKernels::mix, self, piece(student), piece(teacher),
+                 pointer<float>(constants), pointer<float>(sums));
+           })
+      .def("gradient", [](Self self, py::handle student, py::handle teacher, py::handle constants,
+                          py::handle out) {
+        run(&DivergenceKernels::gradient, self, piece(student), piece(teacher),
+            pointer<float>(constants), python::stored(out));
+      });
+}
+
 void bind_kernels(py::module_& module) {
   using Self = const Kernels&;
   py::class_<Kernels>(module, "Kernels", py::module_local())
@@ -92,6 +117,14 @@ void bind_kernels(py::module_& module) {
              bool multiplies) {
             return self.new_slab_kernels(python::rows(rows), threads, {own_cache, shared_cache},
                                          multiplies);
+          },
+          py::return_value_policy::take_ownership, py::keep_alive<0, 2>())
+      .def(
+          "divergence_kernels",
+          [](Self self, py::handle comparison, int threads, int64_t own_cache,
+             int64_t shared_cache) {
+            return self.new_divergence_kernels(python::comparison(comparison), threads,
+                                               {own_cache, shared_cache});
           },
           py::return_value_policy::take_ownership, py::keep_alive<0, 2>())
       .def("transpose",
@@ -151,6 +184,7 @@ void bind_per_token(py::module_& module) {
 
 PYBIND11_MODULE(_cpu, module) {
   bind_slab_kernels(module);
+  bind_divergence_kernels(module);
   bind_kernels(module);
   bind_per_token(module);
   module.attr("TILE") = kTile;

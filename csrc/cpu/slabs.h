@@ -34,7 +34,8 @@ class Slabs final : public SlabKernels {
         scratch_bytes_(smaller(caches.shared / 2, kMaxScratchBytes)),
         threads_(threads),
         multiplies_(multiplies),
- batches_(caches, kRun<T>), token_panels_(rows.hidden) {}
+        batches_(caches, kRun<T>),
+        token_panels_(rows.hidden) {}
 
   int64_t width() const override {
     const int64_t column_bytes = (2 * groups_ * kGroup + hidden_) * sizeof(Element);
@@ -55,7 +56,8 @@ class Slabs final : public SlabKernels {
       const auto corner = [&](int64_t first) {
         return data(cache.values) + batch.tile * kTile * stride + first;
       };
-      token_panels_.multiply(slab.weight, batch, token < cache.tokens() ? region(corner(token), stride) : Region{});
+      token_panels_.multiply(slab.weight, batch,
+                             token < cache.tokens() ? region(corner(token), stride) : Region{});
       for (int64_t group = batch.first; group < batch.last; ++group) {
         Tile tile(rows_, slab, batch.tile, group, batch.buffer(group));
         float* part = parts + (batch.tile * groups_ + group) * kPartCells;

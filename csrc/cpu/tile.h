@@ -61,10 +61,6 @@ struct Tile {
     return 1 / (per_token(rows.inverse_temperature, lane) * rows.softcap);
   }
 
-  static FASTALIGN_INLINE Vec slope(Vec tanh) {
-    return at_least(fma(-tanh, tanh, splat(1)), Vec{});
-  }
-
   // From raw products to this tile's moments, [kMomentRows][kGroup]. With kKeep, it leaves what a
   // cache holds.
   template <bool kExtras, bool kKeep>

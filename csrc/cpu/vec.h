@@ -174,6 +174,22 @@ FASTALIGN_INLINE Vec sum_each(Vec (&vectors)[kLanes]) {
   return vectors[0];
 }
 
+// Lane j of vector i becomes lane i of vector j. Each round rotates the bits of that index by one.
+FASTALIGN_INLINE void transpose_lanes(Vec (&vectors)[kLanes]) {
+  constexpr std::make_index_sequence<kLanes> lanes;
+  FASTALIGN_UNROLL
+  for (int round = 1; round < kLanes; round *= 2) {
+    Vec next[kLanes];
+    FASTALIGN_UNROLL
+    for (int i = 0; i < kLanes / 2; ++i) {
+      next[i] = every_other<0>(vectors[2 * i], vectors[2 * i + 1], lanes);
+      next[i + kLanes / 2] = every_other<1>(vectors[2 * i], vectors[2 * i + 1], lanes);
+    }
+    FASTALIGN_UNROLL
+    for (int i = 0; i < kLanes; ++i) vectors[i] = next[i];
+  }
+}
+
 FASTALIGN_INLINE float sum_lanes(Vec x) {
   double sum = 0;
   for (int lane = 0; lane < kLanes; ++lane) sum += x[lane];

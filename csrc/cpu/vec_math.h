@@ -1,4 +1,4 @@
-// exp, tanh and the softmax's algebra, on vectors.
+// exp, log1p, tanh and the softmax's algebra, on vectors.
 #pragma once
 
 #include "common/softmax.h"
@@ -48,6 +48,34 @@ FASTALIGN_INLINE Vec tanh(Vec x) {
   const Split parts = split(Vec(Bits(x) ^ sign) * (-2 * kLog2e));
   const Vec u = fma(exp2_slope(parts.fraction) * parts.fraction, parts.power, parts.power - 1);
   return Vec(Bits(-u / (2 + u)) ^ sign);
+}
+
+// The softcap's, from its tanh.
+FASTALIGN_INLINE Vec slope(Vec tanh) { return at_least(fma(-tanh, tanh, splat(1)), Vec{}); }
+
+FASTALIGN_INLINE Vec magnitude(Vec x) { return Vec(Bits(x) & 0x7fffffff); }
+
+// exp(x) - 1 for |x| up to 0.35, by the Taylor series, whose first term is exact.
+FASTALIGN_INLINE Vec small_expm1(Vec x) {
+  Vec q = fma(splat(1 / 5040.f), x, splat(1 / 720.f));
+  q = fma(q, x, splat(1 / 120.f));
+  q = fma(q, x, splat(1 / 24.f));
+  q = fma(q, x, splat(1 / 6.f));
+  q = fma(q, x, splat(0.5f));
+  return fma(q * x, x, x);
+}
+
+// For x in (-1, 0]. With 1 + x = 2^-k (1 + f) and 1 + f within a factor of sqrt 2 of 1, it is
+// 2 atanh(s) - k ln 2 for s = f / (2 + f).
+FASTALIGN_INLINE Vec log1p(Vec x) {
+  const Bits bits = Bits(1 + x), k = (0x3fb504f3 - bits) >> 23;
+  const Vec f = ((k == 0) | (x != x)) ? x : Vec(bits + (k << 23)) - 1, s = f / (2 + f),
+            square = s * s;
+  Vec q = fma(splat(2 / 9.f), square, splat(2 / 7.f));
+  q = fma(q, square, splat(2 / 5.f));
+  q = fma(q, square, splat(2 / 3.f));
+  const Vec halvings = Vec(k | 0x4b000000) - 0x1p23f;
+  return fma(halvings, splat(-1 / kLog2e), fma(q * square, s, 2 * s));
 }
 
 }  // namespace

@@ -10,7 +10,9 @@ import torch
 from torch import Tensor
 
 from fastalign.backends import IMPORTING_PROCESS, cpu_slabs
+from fastalign.backends.cpu_divergence import CpuDivergenceKernels
 from fastalign.backends.cpu_per_token import CpuPerToken
+from fastalign.backends.divergence import Comparison, DivergenceKernels, FusedDivergence
 from fastalign.backends.interface import Backend, Incoming, Logits, Rows, SlabKernels, Stats
 from fastalign.backends.policy_epilogue import (
     PolicyEpilogue,
@@ -26,7 +28,7 @@ from fastalign.backends.preference_epilogue import (
 )
 
 
-class CpuBackend(Backend, PreferenceEpilogue, PolicyEpilogue, CpuPerToken):
+class CpuBackend(Backend, PreferenceEpilogue, PolicyEpilogue, FusedDivergence, CpuPerToken):
     """Runs the best build of the kernels that the processor has, on torch's threads.
 
     Attributes:
@@ -66,6 +68,9 @@ class CpuBackend(Backend, PreferenceEpilogue, PolicyEpilogue, CpuPerToken):
 
     def slab_kernels(self, rows: Rows) -> SlabKernels:
         return cpu_slabs.slab_kernels(self._kernels, rows, self._threads)
+
+    def divergence_kernels(self, comparison: Comparison) -> DivergenceKernels:
+        return CpuDivergenceKernels(self._kernels, comparison, self._threads, self.tile)
 
     def finish(self, moments: Tensor, vocabulary: int, extras: bool) -> Stats:
         stats = Stats.empty(moments.shape[1], moments)

@@ -12,6 +12,7 @@ using namespace fastalign;
 using namespace fastalign::cpu;
 
 SlabKernels::~SlabKernels() = default;
+DivergenceKernels::~DivergenceKernels() = default;
 
 namespace {
 

@@ -10,11 +10,14 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*.py) $(filter csrc/%,$(
 demo: $(VENV)/.examples
 	$(BIN)/python examples/train_dpo.py
 
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST)
 
 test-long: $(VENV)/.dev
-	$(BIN)/python -m tests.backends.cpu.long_run
+	LONG_TESTS=1 $(PYTEST)
+	LONG_TESTS=1 $(BIN)/python -m tests.backends.cpu.long_run
 
 test-families: $(VENV)/.dev
 	$(BIN)/python -m tests.integrations.families

@@ -3,6 +3,7 @@ import gc
 import pytest
 import torch
 
+from tests import budget
 from tests.targets import all_targets
 
 
@@ -37,6 +38,14 @@ def pytest_generate_tests(metafunc):
         if not chosen:
             raise pytest.UsageError(f"no target runs on {device} here")
     metafunc.parametrize("target", [known[name] for name in chosen], ids=chosen, indirect=True)
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if budget.is_left_out(item)])
+    items[:] = [item for item in items if not budget.is_left_out(item)]
+    if hasattr(config, "workerinput"):
+        items[:] = budget.longest_first(items, config.workerinput["workercount"])
 
 
 @pytest.fixture

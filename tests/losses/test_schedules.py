@@ -7,6 +7,7 @@ import torch
 from torch.testing import assert_close
 
 import fastalign as fa
+from tests.budget import LONG
 
 LABELS, GAINS = torch.tensor([[0, 1, 2], [2, -100, 1]]), torch.tensor([1.0, -0.5])
 OLD = torch.tensor([[-1.0, -1.5, -0.7], [-0.9, -1.0, -1.6]])
@@ -70,7 +71,11 @@ CALLS = {
 def test_one_graph_serves_every_value(call):
     torch.compiler.reset()
     compiled = torch.compile(call, fullgraph=True, dynamic=True, backend="aot_eager")
-    z = torch.randn(2, 3, 3, requires_grad=True)
+    # Symbolic shapes and a traced backward take most of the time. Other tests have both, with
+    # fixed numbers.
+    z = torch.randn(2, 3, 3, requires_grad=LONG or call is CALLS["head"])
+    for tensor in () if LONG else (z, LABELS, GAINS, OLD):
+        torch._dynamo.mark_static(tensor)
     for step, x in enumerate([0.11, 0.17, 0.23, 0.41]):
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             found = compiled(z, x)

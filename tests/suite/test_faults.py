@@ -35,10 +35,11 @@ def test_padding_lanes_stay_out_of_the_sum(target, form):
 
 
 @pytest.mark.parametrize("form", ["logits", "frozen"])
-def test_only_the_target_is_finite(target, form):
-    bias = torch.full((100_000,), -math.inf)
-    bias[77_777] = 3.0
-    case = build(target, form, torch.ones(1, 1), torch.zeros(100_000, 1), [77_777], bias)
+@pytest.mark.parametrize(("vocabulary", "label"), [(4500, 2500), (100_000, 77_777)])
+def test_only_the_target_is_finite(target, form, vocabulary, label):
+    bias = torch.full((vocabulary,), -math.inf)
+    bias[label] = 3.0
+    case = build(target, form, torch.ones(1, 1), torch.zeros(vocabulary, 1), [label], bias)
     stats = case.stats()
     assert (stats.logprobs.item(), stats.entropy.item()) == (0, 0)
     assert not case.gradients(stats.logprobs)[0].any()

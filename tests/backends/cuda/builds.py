@@ -13,6 +13,7 @@ from unittest import mock
 import pytest
 
 from csrc import build_cuda
+from tests.budget import LONG
 
 HOST = Path(__file__).parent / "host"
 BUILD = build_cuda.CSRC.parent / "build" / "cuda-tests"
@@ -101,8 +102,9 @@ def host_program(source, sanitizer):
 
 @functools.cache
 def nvcc_objects():
-    """What `setup.py` gets by default: the object files, and the arguments that link them."""
-    with _locked(BUILD / "nvcc"), mock.patch.dict(os.environ, TORCH_CUDA_ARCH_LIST=""):
+    """What `setup.py` gets: the object files, and the arguments that link them."""
+    cards = "" if LONG else "7.5 9.0+PTX"  # "" stands for the default list
+    with _locked(BUILD / "nvcc"), mock.patch.dict(os.environ, TORCH_CUDA_ARCH_LIST=cards):
         return build_cuda.compile_objects(NVCC, BUILD / "nvcc")
 
 

@@ -8,9 +8,10 @@ from unittest import mock
 import pytest
 import torch
 
-from fastalign.backends import cuda, gpu, registry
+from fastalign.backends import blas, cuda, gpu, registry
 from tests.backends.cpu_blas import cuda_matmuls_on_cpu
 from tests.backends.cuda import builds
+from tests.budget import LONG
 from tests.targets import Target
 
 
@@ -37,10 +38,18 @@ def on_host(sanitizer=None):
         yield backend
 
 
+@contextlib.contextmanager
+def _with_cheap_slabs(sanitizer=None):
+    """A test of several slabs sizes its head by their width."""
+    width = blas._MAX_WIDTH if LONG else blas.WIDTH_STEP
+    with on_host(sanitizer), mock.patch.object(blas, "_MAX_WIDTH", width):
+        yield
+
+
 def targets():
-    found = [Target("cuda-host", "cuda", activate=on_host)]
+    found = [Target("cuda-host", "cuda", activate=_with_cheap_slabs)]
     for name in builds.SANITIZERS:
-        activate = functools.partial(on_host, name)
+        activate = functools.partial(_with_cheap_slabs, name)
         found.append(Target(f"cuda-host-{name}", "cuda", activate=activate, on_request=True))
     # With nvcc at hand, an extension that is missing is a failure, and no reason to skip.
     expected = builds.NVCC is not None or importlib.util.find_spec("fastalign.backends._cuda")

@@ -16,6 +16,7 @@ PARTS = {
         "tests/backends/triton/test_kernels.py",
         "tests/backends/test_verify.py",
         "tests/losses/test_preference_faults.py",
+        *("-k", f"{INTERPRETER} or test_kernels.py"),
     ],
 }
 
@@ -24,6 +25,7 @@ PARTS = {
 def test_in_the_interpreter(part):
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
     environment = {**os.environ, "TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
+    environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     result = subprocess.run(
         [*command, *PARTS[part], "--target", INTERPRETER],
         cwd=ROOT,

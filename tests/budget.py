@@ -1,0 +1,63 @@
+"""What `make test` leaves to `make test-long`, and which tests start first.
+
+Patterns are searched in a test's id. A test that none matches runs in both.
+"""
+
+import os
+import re
+
+#: Whether every sweep runs whole, and at its full size. Child processes inherit the variable.
+LONG = os.environ.get("LONG_TESTS") == "1"
+
+_SANITIZED = "cuda-host-(address|thread)"
+_SLOW = f"(triton-interpreter|{_SANITIZED})"
+
+_LONG_ONLY = (
+    # Left: every kernel for sm_90 and gfx942, every tile of sm_90, and the first of the others.
+    # sm_86 has the tiles of sm_80, and less shared memory.
+    r"test_compilation.py::.*\[sm_80",
+    r"test_compilation.py::(?!test_every_offer).*\[(sm_86|sm_100)",
+    r"test_compilation.py::test_every_offer\[(sm_86|sm_100|gfx942)-capped",
+    r"test_compilation.py::test_every_offer\[(sm_86|gfx942)-half-128x128",
+    r"test_compilation.py::test_float32_goes_to_blas.*\[gfx942",
+    r"test_compilation.py::test_an_odd_hidden_size.*\[128x128",
+    # Left: the oldest card and sm_90, which are what `builds.nvcc_objects` then compiles for.
+    r"test_build.py::TestMachineCode::.*\[(sm_80|sm_100)",
+    # The draw is plain PyTorch. Other tests check each instruction set's share in it exactly.
+    r"test_shortlist.py::test_the_(mean_of_many_draws|error_keeps_its_bound).*\[cpu-(avx|neon)",
+    # Left: another size, form or type of the same test.
+    rf"test_faults.py::test_only_the_target_is_finite\[({_SLOW}|cuda-host)-.*100000",
+    rf"test_long_sums.py::test_a_million_columns\[{_SLOW}-(peak-logits|ramp-head|peak-frozen)",
+    rf"test_shortlist.py::test_where_a_shortlist_does_not_serve.*\[{_SLOW}-.*frozen",
+    rf"test_policy_epilogue.py::test_random_calls\[{_SANITIZED}-[3-5]\d\]",
+    r"test_verify.py::test_every_backend_passes\[triton-interpreter-.*-float(16|32)",
+    # These test the Python around the kernels, which is the same on the other targets.
+    rf"test_autograd.py::test_activation_checkpointing\[{_SLOW}",
+    rf"test_saved_tensors.py::test_(in_place_backward_behind|hooks_on_earlier).*\[{_SLOW}",
+    r"test_(adapters|autograd|saved_tensors).py::.*\[cuda-host-thread",
+)
+
+#: Single tests that take tens of seconds, the longest first.
+_LONGEST = (
+    r"test_in_the_interpreter\[suite",
+    r"test_the_suite_is_clean\[address",
+    r"test_the_suite_is_clean\[thread",
+    r"test_in_the_interpreter\[others",
+    r"test_neon_matches",
+)
+
+
+def is_left_out(item):
+    return not LONG and any(re.search(pattern, item.nodeid) for pattern in _LONG_ONLY)
+
+
+def longest_first(items, workers):
+    """xdist gives each worker an equal run of the list. The longest tests go to their starts."""
+    longest = [item for pattern in _LONGEST for item in items if re.search(pattern, item.nodeid)]
+    others, ordered = [item for item in items if item not in longest], []
+    for worker in range(workers):
+        own = longest[worker::workers]
+        count = max((len(items) - len(ordered)) // (workers - worker) - len(own), 0)
+        ordered += own + others[:count]
+        others = others[count:]
+    return ordered + others

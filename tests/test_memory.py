@@ -43,6 +43,27 @@ def test_extra_memory_is_one_slab(backend, device, limit, form):
     assert measure(VOCABULARY) < limit
 
 
+@pytest.mark.parametrize(
+    ("form", "kind"), [("head", "jsd"), ("frozen", "forward_kl"), ("logits", "reverse_kl")]
+)
+def test_a_divergence_holds_one_run_of_tokens(form, kind):
+    """Both models' logits would take 390 MiB in float32, and a run's take 48."""
+
+    def measure(tokens):
+        size = 50_000 if form == "logits" else 16
+        hidden = torch.ones(tokens, size, dtype=torch.bfloat16)
+        weight = hidden.new_ones(50_000, 16).requires_grad_(form == "head")
+        source = hidden if form == "logits" else fa.LazyLogits(hidden, weight)
+        leaves = [x for x in (hidden.requires_grad_(), weight) if x.requires_grad]
+        labels = torch.zeros(tokens, dtype=torch.long)
+        return extra_mib(
+            lambda: fa.token_divergence(source, labels, source, kind=kind).sum(), leaves, "cpu"
+        )
+
+    measure(2)
+    assert measure(1024) < 64
+
+
 def test_the_gauge_sees_a_tensor_of_logits():
     leaf = torch.ones(TOKENS, 1, dtype=torch.bfloat16, requires_grad=True)
     assert extra_mib(lambda: leaf.repeat(1, VOCABULARY).sum(), [leaf], "cpu") > 90

@@ -46,6 +46,7 @@ def test_opcheck_passes_for_every_operator():
     with Recorder() as recorder:
         head = fa.LazyLogits(hidden, weight.requires_grad_(), torch.zeros(83, requires_grad=True))
         fa.dpo_loss(head, labels, torch.zeros(2), shift=True).loss.backward()
+        fa.token_divergence(head, labels, fa.LazyLogits(hidden / 2, weight)).sum().backward()
         for inplace in (True, False):
             options = {"entropy_coef": 0.1, "inplace_backward": inplace}
             fa.grpo_loss(hidden @ weight.T, labels, torch.ones(2), **options).loss.backward()
@@ -55,6 +56,7 @@ def test_opcheck_passes_for_every_operator():
     assert names == {name for name in registered if name.startswith("fastalign::")}
     differentiable = {
         "head_forward": 3,
+        "divergence_forward": 3,
         "logits_forward": 1,
         "preference_epilogue": 1,
         "policy_epilogue": 2,

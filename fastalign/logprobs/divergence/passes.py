@@ -23,6 +23,8 @@ from fastalign.backends.plain_divergence import Finished
 from fastalign.logprobs.divergence.sides import HeadSide, Side
 from fastalign.logprobs.sharding import Shard
 
+_FOLDED_AT_ONCE = 2**17
+
 
 @dataclass(frozen=True)
 class Pair:
@@ -75,8 +77,7 @@ class Pair:
                 for side in (self.student, self.teacher)
             )
             after = replace(self, student=student, teacher=teacher)
-        gaps = [algebra.fold(self.kernels.measure(*pieces)) for _, pieces in self._slabs()]
-        total = algebra.fold(torch.stack(gaps)) if gaps else algebra.no_columns(like)
+        total = self._gaps()
         if self.shard.group is not None:
             total = algebra.fold(self.shard.gather(total))
         found = algebra.finish(total, self.kind, like.dtype)
@@ -99,6 +100,15 @@ class Pair:
             self.kernels.gradient(*pieces, constants, Stored(part, rows))
         if stop - start < values.shape[1]:
             values[slice(None) if rows is None else rows, stop - start :] = 0
+
+    def _gaps(self) -> Tensor:
+        """Over this rank's columns. A fold is many small operations, so it takes several slabs."""
+        total, parts = algebra.no_columns(self.inverse_temperature), []
+        for columns, pieces in self._slabs():
+            parts.append(self.kernels.measure(*pieces).to(total.dtype, copy=True))
+            if columns.stop == self.columns or sum(map(Tensor.numel, parts)) > _FOLDED_AT_ONCE:
+                total, parts = algebra.fold(torch.cat([total[None], *parts])), []
+        return total
 
     def _slabs(
         self, start: int = 0, stop: int | None = None

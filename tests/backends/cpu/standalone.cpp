@@ -143,6 +143,57 @@ void check(const Kernels& kernels, Dtype dtype, double limit) {
       "dh", [&](int64_t i) { return hidden_grad[i / kHidden * stride + i % kHidden]; }, dh, limit);
 }
 
+// The JSD takes every pass. The student is a head, and the teacher's logits are stored.
+void check_divergence(const Kernels& kernels, Dtype dtype, double limit) {
+  using namespace divergence;
+  const Array hidden = random_array(dtype, kTokens, kHidden, 1 / 32.f);
+  const Array weight = random_array(dtype, kColumns, kHidden, 1 / 16.f);
+  const Array logits = random_array(dtype, kTokens, kColumns, 0.25f);
+  const Array out(dtype, kTokens, kColumns);
+  std::vector<float> ones(kTokens, 1), constants(kConstantRows * kTokens, 1);
+  std::vector<double> log_sums, jsd(kTokens), gradient;
+  for (int64_t n = 0; n < kTokens; ++n) {
+    double p[kColumns], q[kColumns], sum_t = 0, sum_z = 0, centre = 0;
+    for (int64_t v = 0; v < kColumns; ++v) {
+      double z = 0;
+      for (int64_t h = 0; h < kHidden; ++h) z += hidden[n * kHidden + h] * weight[v * kHidden + h];
+      sum_z += q[v] = std::exp(z);
+      sum_t += p[v] = std::exp(logits[n * kColumns + v]);
+    }
+    const auto log_ratio = [](double a, double b) { return std::log(2 * a / (a + b)); };
+    for (int64_t v = 0; v < kColumns; ++v) {
+      p[v] /= sum_t, q[v] /= sum_z;
+      centre += q[v] * log_ratio(q[v], p[v]);
+      jsd[n] += (p[v] * log_ratio(p[v], q[v]) + q[v] * log_ratio(q[v], p[v])) / 2;
+    }
+    for (int64_t v = 0; v < kColumns; ++v)
+      gradient.push_back(q[v] * (log_ratio(q[v], p[v]) - centre));
+    log_sums.push_back(std::log(sum_z));
+    int row = 0;
+    for (double x : {0., 0., std::log(sum_t), std::log(sum_z), std::log(sum_z / sum_t), centre})
+      constants[row++ * kTokens + n] = x;
+  }
+  const auto stored = [](const Array& array) {
+    return Stored{array.matrix.data, array.matrix.dtype, kColumns, kColumns, 1, nullptr};
+  };
+  const Piece student = {weight.matrix}, teacher = {{}, nullptr, {}, stored(logits)};
+  const std::unique_ptr<DivergenceKernels> passes(kernels.new_divergence_kernels(
+      {{hidden.matrix, 1, 0}, {{}, 1, 0}, ones.data(), kTokens, kJsd, 0.5f}, 2,
+      {1 << 20, 1 << 24}));
+  float gaps[2][kGapRows][kTokens], sums[2][kMixRows][kTokens];
+  passes->measure(student, teacher, gaps[0][0]);
+  const auto sum_z = [&](int tile, int64_t n) {
+    return gaps[tile][kSumZ][n] * std::exp(gaps[tile][kMaxZ][n]);
+  };
+  expect(
+      "a normalizer", [&](int64_t n) { return std::log(sum_z(0, n) + sum_z(1, n)); }, log_sums,
+      1e-6);
+  passes->mix(student, teacher, constants.data(), sums[0][0]);
+  expect("the JSD", [&](int64_t n) { return sums[0][0][n] + sums[1][0][n]; }, jsd, 1e-5);
+  passes->gradient(student, teacher, constants.data(), stored(out));
+  expect("the JSD's gradient", [&](int64_t i) { return out[i]; }, gradient, limit);
+}
+
 }  // namespace
 
 int main() {
@@ -150,6 +201,8 @@ int main() {
     check(*kernels, Dtype::kFloat32, 1e-5);
     check(*kernels, Dtype::kFloat16, 0x1p-10);
     check(*kernels, Dtype::kBFloat16, 0x1p-7);
+    check_divergence(*kernels, Dtype::kFloat32, 1e-5);
+    check_divergence(*kernels, Dtype::kBFloat16, 0x1p-7);
     printf("%s\n", name.c_str());
   }
 }

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from fastalign.backends import cpu_slabs
+from fastalign.backends import cpu_divergence, cpu_slabs
 from tests.suite.cases import FORMS, assert_matches_float64, build, name_of, peaked
+from tests.suite.divergences import related
 from tests.targets import Target
 
 CPU = Target("cpu", "cpu")
@@ -35,6 +36,19 @@ def test_the_thread_count_changes_no_bit(set_threads, form):
     for threads in (2, 5):
         set_threads(threads)
         assert all(map(torch.equal, results(case), expected))
+
+
+@pytest.mark.parametrize("form", ["head", "logits"])
+def test_the_thread_count_changes_no_bit_of_a_divergence(set_threads, monkeypatch, form):
+    both = related(CPU, (form, form), "jsd", (3, 70), (150, 170), 7000, dtype=torch.bfloat16)
+    upstream = torch.randn(3, 70)
+    set_threads(1)
+    expected, gradients = both.assert_matches_float64(upstream)
+    set_threads(5)
+    monkeypatch.setattr(cpu_divergence, "cache_sizes", lambda: (2**23, 2**25))
+    found = both.divergence()
+    assert torch.equal(found, expected)
+    assert all(map(torch.equal, both.student.gradients(found, upstream), gradients))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=name_of)

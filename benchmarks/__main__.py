@@ -19,7 +19,8 @@ import torch
 import fastalign
 from benchmarks import cases, limits, real_model, tables, texts
 from benchmarks.accuracy import measure_accuracy
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS, OWN_BACKENDS
+from benchmarks.distillation import measure_sparse
 from benchmarks.parts import measure_epilogues, measure_noting
 from benchmarks.race import race
 from fastalign.backends import registry
@@ -28,6 +29,7 @@ _EXTRAS = {
     "accuracy": measure_accuracy,
     "epilogues": measure_epilogues,
     "noting": measure_noting,
+    "sparse": lambda device: measure_sparse(device, OWN_BACKENDS[device]),
 }
 _PACKAGES = ("torch", "triton", "transformers", "trl", "liger-kernel", "flash-attn")
 
@@ -39,7 +41,7 @@ def _parse() -> argparse.Namespace:
         "what",
         nargs="*",
         default=["dpo-chat"],
-        help=f"cases ({names}, ...), the groups main, real, shapes and tokens; "
+        help=f"cases ({names}, ...), the groups main, real, distillation, shapes and tokens; "
         f"{', '.join(_EXTRAS)}; or all",
     )
     parser.add_argument(
@@ -69,8 +71,9 @@ def _parse() -> argparse.Namespace:
     known = ["all", *groups, *_EXTRAS, *(case.name for group in groups.values() for case in group)]
     for name in set(options.what) - set(known):
         parser.error(f"nothing is called {name!r}; choose from {', '.join(known)}")
-    for case in groups["real"]:
-        if {"all", "real", case.name} & set(options.what):
+    real = [(group, case) for group in groups for case in groups[group] if case.text]
+    for group, case in real:
+        if {"all", group, case.name} & set(options.what):
             name = texts.FILES[case.text]
             if options.data is None or not (options.data / name).is_file():
                 parser.error(f"{case.name} needs --data, a folder that holds {name}")
@@ -101,6 +104,17 @@ def _activations(folder: Path, text: str, device: str) -> tuple[torch.Tensor, ..
     return real_model.reply_activations(folder, text, tokens, device)
 
 
+def _real_tensors(case: cases.Case, folder: Path, device: str) -> tuple[torch.Tensor, ...]:
+    """The larger model's activations. For a divergence, the smaller one's come first."""
+    larger = _activations(folder, case.text, device)
+    if case.loss not in cases.DIVERGENCES:
+        return larger
+    student = real_model.reply_activations(
+        folder, case.text, case.live_tokens, device, real_model.MODEL
+    )
+    return (*student, *larger[:2])
+
+
 def _measure(case: cases.Case, options: argparse.Namespace) -> dict[str, Any]:
     names = ["fastalign"]
     for name, contender in list(CONTENDERS.items())[1:]:
@@ -112,7 +126,7 @@ def _measure(case: cases.Case, options: argparse.Namespace) -> dict[str, Any]:
                 print(f"{contender.label} is left out: {contender.package} is not installed")
     with tempfile.NamedTemporaryFile() as file:
         if case.text:
-            torch.save(_activations(options.data, case.text, options.device), file.name)
+            torch.save(_real_tensors(case, options.data, options.device), file.name)
         prepared = dataclasses.replace(case, activations=file.name)
         results = race(prepared, names, options.device, options.rounds, options.quick)
     rates = limits.measure_rates(case, options.device)

@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+DIVERGENCES = ("forward_kl", "reverse_kl", "jsd")
+
+Loss = Callable[[], Tensor]
 
 
 @dataclass(frozen=True)
@@ -14,7 +19,8 @@ class Case:
     """One forward and backward. DPO includes the reference model's forward.
 
     Attributes:
-        loss: "dpo", "grpo", or "logprobs" for a weighted sum of per-token log-probs.
+        loss: "dpo", "grpo", "logprobs" for a weighted sum of per-token log-probs, or one of
+            `DIVERGENCES`, for which the reference model is the teacher.
         live: The share of each sequence that carries loss.
         hidden: H, or 0 to start from logits.
         head: "trains", "frozen", or "strided" for one that trains and is stored transposed.
@@ -28,6 +34,7 @@ class Case:
         goal: The speed-up over the fastest peer that the project aims for; on a `text`, with
             a shortlist.
         goal_mib: The most memory beyond inputs and gradients that it aims for.
+        teacher_hidden: The teacher's H, if it is not the student's.
     """
 
     name: str
@@ -48,6 +55,7 @@ class Case:
     activations: str = ""
     goal: float | None = None
     goal_mib: int | None = None
+    teacher_hidden: int = 0
 
     @property
     def live_tokens(self) -> int:
@@ -59,6 +67,7 @@ class Case:
 
     def describe(self) -> str:
         width = f"H {self.hidden:,}" if self.hidden else "logits"
+        width += f" and {self.teacher_hidden:,}" if self.teacher_hidden else ""
         live = f"{self.live:.0%} live" if self.live >= 0.1 else f"{self.live_tokens} live"
         return (
             f"{self.batch} × {self.length:,}, {live}, {width}, V {self.vocabulary:,}, {self.dtype}"
@@ -95,6 +104,12 @@ def _sweep(base: Case, lengths: tuple[int, ...], peers: tuple[str, ...]) -> list
     return [_variant(base, f"tokens-{base.batch * n}", peers, length=n) for n in lengths]
 
 
+def _distillation(base: Case) -> list[Case]:
+    real = Case("real-forward-kl", "forward_kl", 4, 256, 1.0, 576, 49_152, text="chat")
+    kinds = [replace(base, name=kind.replace("_", "-"), loss=kind) for kind in DIVERGENCES]
+    return [*kinds, replace(real, teacher_hidden=960)]
+
+
 _CPU = {
     "main": [
         _CHAT,
@@ -116,6 +131,7 @@ _CPU = {
         Case("tiny", "dpo", 2, 4, 1.0, 16, 64, peers=("naive", "compiled")),
         Case("tiny-logits", "dpo", 2, 4, 1.0, 0, 64, peers=("naive", "compiled")),
     ],
+    "distillation": _distillation(Case("", "", 4, 256, 1.0, 896, 49_152)),
     "tokens": _sweep(_CHAT, (64, 128, 512), ("naive", "compiled", "liger", "trl")),
 }
 
@@ -136,6 +152,7 @@ _GPU = {
         Case("grpo-half-idle", "grpo", 8, 2048, 0.75, 3584, 152_064, idle=0.5, peers=()),
         *_CPU["shapes"][-2:],
     ],
+    "distillation": _distillation(Case("", "", 4, 2048, 1.0, 4096, 128_256)),
     "tokens": _sweep(_CHAT_7B, (512, 1024, 4096), ("naive", "compiled", "liger", "trl")),
 }
 
@@ -179,7 +196,9 @@ def make_inputs(case: Case, device: str, widened: bool = False) -> Inputs:
         if case.head == "strided":
             weight = weight.T.contiguous().T
     if case.text:
-        real_hidden, real_weight, real_labels = torch.load(case.activations, map_location=device)
+        real_hidden, real_weight, real_labels, *teacher = torch.load(
+            case.activations, map_location=device
+        )
         hidden = real_hidden[: case.live_tokens].view(*shape, -1).to(held, copy=True)
         weight = real_weight.to(held)
     has_reference = case.loss == "dpo"
@@ -187,6 +206,13 @@ def make_inputs(case: Case, device: str, widened: bool = False) -> Inputs:
         (hidden.to(dtype) * (0.99 if case.text else 0.9)).to(held) if has_reference else hidden
     )
     reference_weight = weight.clone() if has_reference and weight is not None else weight
+    if case.loss in DIVERGENCES:
+        if not case.text:
+            size = case.teacher_hidden or case.hidden
+            teacher = [_normal(n, size, dtype, device) for n in (case.live_tokens, case.vocabulary)]
+            teacher[1] *= size**-0.5
+        reference_hidden = teacher[0][: case.live_tokens].view(*shape, -1).to(held)
+        reference_weight = teacher[1].to(held)
 
     # Each sequence is a prompt, a completion, then padding.
     live = case.live_tokens // case.batch

@@ -13,12 +13,12 @@ from torch import Tensor
 from torch.nn import functional
 
 import fastalign as fa
-from benchmarks.cases import Case, Inputs
+from benchmarks import distillation
+from benchmarks.cases import DIVERGENCES, Case, Inputs, Loss
 
 BETA, EPSILON = 0.1, 0.2
 OWN_BACKENDS = {"cpu": "cpu", "cuda": "triton"}
 
-Loss = Callable[[], Tensor]
 #: From `[n, H]` (or logits), the weight (or None) and `[n]` labels to `[n]` log-probs.
 Scorer = Callable[[Tensor, Any, Tensor], Tensor]
 
@@ -75,6 +75,11 @@ def _fastalign(case: Case, inputs: Inputs, setting: str | None, **head: Any) -> 
         if case.loss == "dpo":
             reference = source(inputs.reference_hidden, inputs.reference_weight)
             return fa.dpo_loss(policy, inputs.labels, reference, beta=BETA, backend=chosen).loss
+        if case.loss in DIVERGENCES:
+            teacher = fa.LazyLogits(inputs.reference_hidden, inputs.reference_weight)  # type: ignore[arg-type]
+            return fa.distill_loss(
+                policy, inputs.labels, teacher, kind=case.loss, backend=chosen
+            ).loss
         if case.loss == "grpo":
             return fa.grpo_loss(policy, inputs.labels, inputs.advantages, backend=chosen).loss
         logprobs = fa.token_logprobs(policy, inputs.labels, backend=chosen)
@@ -211,11 +216,15 @@ def _naive(case: Case, inputs: Inputs, _: None) -> Loss:
 
 _FORMS = dict.fromkeys(("cpu", "cuda"), ("logsumexp", "cross_entropy"))
 _GPU, _HIDDEN = ("cuda",), ("hidden",)
+_ALL = (*Contender.losses, *DIVERGENCES)
+_KL_FORMS = dict.fromkeys(("cpu", "cuda"), ("log_softmax", "logsumexp"))
+_HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
+_DISTILS = partial(Contender, losses=DIVERGENCES)
 
 CONTENDERS = {
-    "fastalign": Contender("fastalign", _fastalign),
+    "fastalign": Contender("fastalign", _fastalign, losses=_ALL),
     "fastalign-cuda": Contender(
-        "fastalign, cuda backend", _fastalign, {"cuda": ("cuda",)}, devices=_GPU
+        "fastalign, cuda backend", _fastalign, {"cuda": ("cuda",)}, devices=_GPU, losses=_ALL
     ),
     "fastalign-shortlist": Contender(
         "fastalign, grad_noise=0.01",
@@ -225,6 +234,7 @@ CONTENDERS = {
     "fastalign-auto": Contender(
         'fastalign, cache_bytes="auto"',
         partial(_fastalign, cache_bytes="auto"),
+        losses=_ALL,
         serves=lambda case: case.head == "trains" and case.live_tokens > case.hidden > 0,
     ),
     "naive": Contender("naive PyTorch", _naive),
@@ -234,7 +244,7 @@ CONTENDERS = {
         _on_live_rows(compiled_scorer),
         _FORMS,
         devices=("cpu",),
-        environment={"THP_MEM_ALLOC_ENABLE": "1"},
+        environment=_HUGE_PAGES,
     ),
     "liger": Contender(
         "Liger",
@@ -267,5 +277,21 @@ CONTENDERS = {
     ),
     "flash-attn": Contender(
         "flash-attn's cross-entropy", _on_live_rows(_flash_scorer), {}, "flash_attn", devices=_GPU
+    ),
+    "naive-divergence": _DISTILS("whole logits", distillation.naive),
+    "compiled-divergence": _DISTILS("whole logits, compiled", distillation.compiled, _KL_FORMS),
+    "compiled-divergence-huge-pages": _DISTILS(
+        "whole logits, compiled, huge pages",
+        distillation.compiled,
+        _KL_FORMS,
+        devices=("cpu",),
+        environment=_HUGE_PAGES,
+    ),
+    "trl-divergence": _DISTILS("TRL's ChunkedDivergenceFunction", distillation.trl, package="trl"),
+    "liger-divergence": _DISTILS(
+        "Liger's fused JSD",
+        distillation.liger,
+        {"cpu": (1024, 256), "cuda": (1024, 4096)},
+        "liger_kernel",
     ),
 }

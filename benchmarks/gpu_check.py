@@ -49,8 +49,14 @@ TESTS = {
 }
 # Without a GPU these take the interpreter or a compiler, and minutes.
 _NOT_REHEARSED = ("Kernels",)
-_CASES = {"cuda": ("logprobs", "dpo-logits", "dpo-chat"), "cpu": ("tiny-logits", "tiny")}
-_PEERS = {"cuda": ("compiled", "liger-kernels", "cut-cross-entropy", "trl"), "cpu": ("naive",)}
+_CASES = {
+    "cuda": ("logprobs", "dpo-logits", "dpo-chat", "forward-kl"),
+    "cpu": ("tiny-logits", "tiny"),
+}
+_PEERS = {
+    "cuda": ("compiled", "liger-kernels", "cut-cross-entropy", "trl", "compiled-divergence"),
+    "cpu": ("naive",),
+}
 _PUBLISHED = (
     "`logprobs` has the shape for which Liger publishes 50.4 ms on an H100, with its CuTe kernels."
 )

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from benchmarks.cases import Case
+from benchmarks.cases import DIVERGENCES, Case
 from benchmarks.meters import seconds
 
 _TRIES = 5
@@ -79,6 +79,10 @@ def work_of(case: Case) -> tuple[float, float]:
         rows = tokens * (forwards + 1) + case.batch * case.length
         return 0, rows * case.vocabulary * case.itemsize
     head = case.hidden * case.vocabulary
+    if case.loss in DIVERGENCES:
+        both = head + (case.teacher_hidden or case.hidden) * case.vocabulary
+        walks = tokens + max(tokens - case.hidden, 0)
+        return 2 * both * walks + 4 * head * tokens, (2 * both + head) * case.itemsize
     if case.head == "frozen":
         return 2 * head * tokens * (forwards + 1), head * case.itemsize * forwards
     # The idle sequences come first, and so do the cached rows.

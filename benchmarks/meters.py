@@ -6,7 +6,7 @@ import ctypes
 import gc
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -23,6 +23,17 @@ def seconds(work: Callable[[], object], device: str, repeats: int = 1) -> float:
         work()
     synchronize()
     return (time.perf_counter() - start) / repeats
+
+
+def least_seconds(
+    steps: Mapping[str, Callable[[], object]], device: str, rounds: int, repeats: int
+) -> dict[str, float]:
+    """Each step's least time, over `rounds` in which they take turns."""
+    turns = [
+        {name: seconds(step, device, repeats) for name, step in steps.items()}
+        for _ in range(rounds)
+    ]
+    return {name: min(turn[name] for turn in turns) for name in steps}
 
 
 def _status_bytes(key: str) -> int:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import fastalign as fa
 from benchmarks.cases import Case, make_inputs
 from benchmarks.contenders import OWN_BACKENDS
-from benchmarks.meters import seconds
+from benchmarks.meters import least_seconds
 
 _SHAPES = ((8, 256), (64, 4096))
 # A fused epilogue is its kernel and one sum.
@@ -30,16 +30,6 @@ class Launches(TorchDispatchMode):
         elif not op.is_view and "empty" not in op.name():
             self.count += 1
         return op(*args, **(kwargs or {}))
-
-
-def _least(
-    steps: Mapping[str, Callable[[], object]], device: str, rounds: int, repeats: int
-) -> dict[str, float]:
-    turns = [
-        {name: seconds(step, device, repeats) for name, step in steps.items()}
-        for _ in range(rounds)
-    ]
-    return {name: min(turn[name] for turn in turns) for name in steps}
 
 
 def _step(loss: Callable[..., fa.LossOutput], logprobs: torch.Tensor, fused: bool) -> None:
@@ -72,7 +62,7 @@ def measure_epilogues(device: str) -> list[dict[str, Any]]:
                 with Launches() as counter:
                     step()
                 launches[way] = counter.count
-            times = _least(steps, device, rounds=15, repeats=5)
+            times = least_seconds(steps, device, rounds=15, repeats=5)
             found.append({"loss": name, "shape": shape, "seconds": times, "launches": launches})
     return found
 
@@ -96,5 +86,7 @@ def measure_noting(device: str) -> list[dict[str, Any]]:
             "exact": functools.partial(forward, torch.enable_grad),
             "noting": functools.partial(forward, torch.enable_grad, grad_noise=0.01),
         }
-        found.append({"tokens": tokens, "seconds": _least(steps, device, 12_288 // tokens + 2, 1)})
+        found.append(
+            {"tokens": tokens, "seconds": least_seconds(steps, device, 12_288 // tokens + 2, 1)}
+        )
     return found

@@ -14,8 +14,8 @@ from unittest import mock
 
 import torch
 
-from benchmarks.cases import Case, Inputs, make_inputs
-from benchmarks.contenders import CONTENDERS, Loss, backend_of, is_peer
+from benchmarks.cases import Case, Inputs, Loss, make_inputs
+from benchmarks.contenders import CONTENDERS, backend_of, is_peer
 from benchmarks.limits import float32_is_faster
 from benchmarks.meters import MIB, PeakMemory, seconds
 from fastalign import kept_share

@@ -37,9 +37,11 @@ def activations(tokens: int, device: str = "cpu") -> tuple[Tensor, Tensor, Tenso
 
 
 @torch.no_grad()
-def reply_activations(folder: Path, kind: str, tokens: int, device: str) -> tuple[Tensor, ...]:
-    """The same from the larger model, for the first `tokens` reply tokens of a kind of text."""
-    model, tokenizer = load(torch.float32, device, LARGER_MODEL)
+def reply_activations(
+    folder: Path, kind: str, tokens: int, device: str, name: str = LARGER_MODEL
+) -> tuple[Tensor, ...]:
+    """The same for the first `tokens` reply tokens of a kind of text."""
+    model, tokenizer = load(torch.float32, device, name)
     states, labels = [], []
     for prompt, reply in (
         (x.prompt, reply) for x in texts.read(folder, kind) for reply in x.replies

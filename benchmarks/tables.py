@@ -150,6 +150,42 @@ def auto_cache(results: Results) -> str:
     )
 
 
+def distillation(results: Results) -> str:
+    """The divergences against the fastest peer."""
+    header = ["Case", "Shape", "Over the fastest peer", "If that has huge pages"]
+    header += ['With `"auto"`', "If the peer has huge pages"]
+    rows = (
+        [
+            f"`{case.name}`",
+            case.describe(),
+            *(
+                _speed_up(entry, huge_pages=huge, ours=name)
+                for name in ("fastalign", "fastalign-auto")
+                for huge in (False, True)
+            ),
+        ]
+        for case, entry in _group(results, "distillation")
+    )
+    return f"{_table(header, rows)}\n\n{peers(results, 'distillation')}"
+
+
+def sparse(results: Results) -> str:
+    """The calls that take K ids for each token."""
+    return _table(
+        ["With", "Time", "The plain call", "Its time", "Speed-up"],
+        (
+            [
+                f"`{row['call']}`",
+                duration(row["seconds"]),
+                f"`{row['beside']}`",
+                duration(row["plain_seconds"]),
+                f"{row['plain_seconds'] / row['seconds']:.2f}×",
+            ]
+            for row in results["sparse"]
+        ),
+    )
+
+
 def epilogues(results: Results) -> str:
     """Fused against plain."""
     return _table(
@@ -190,9 +226,9 @@ def noting(results: Results) -> str:
     )
 
 
-def peers(results: Results) -> str:
-    """Every contender's time and extra memory in the main cases."""
-    entries = _group(results, "main")
+def peers(results: Results, group: str = "main") -> str:
+    """Every contender's time and extra memory in a group of cases."""
+    entries = _group(results, group)
 
     def cell(result: Results | None) -> str:
         if result is None or "error" in result:

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks import limits, race
-from benchmarks.cases import Case, make_inputs
+from benchmarks.cases import DIVERGENCES, Case, make_inputs
 from benchmarks.contenders import CONTENDERS, backend_of
 from fastalign.backends import registry
 
@@ -24,6 +24,13 @@ def fingerprint(name, case, scale=1, widened=False):
 @pytest.mark.parametrize("name", ["naive", "trl"])
 @pytest.mark.parametrize("case", CASES, ids=["dpo", "grpo", "logprobs", "logits"])
 def test_peers_agree(name, case):
+    assert race._distance(fingerprint(name, case), fingerprint("fastalign", case)) < 1e-5
+
+
+@pytest.mark.parametrize("name", ["naive-divergence", "trl-divergence"])
+@pytest.mark.parametrize("kind", DIVERGENCES)
+def test_peers_of_a_divergence_agree(name, kind):
+    case = replace(DPO, loss=kind, live=1.0, teacher_hidden=24)
     assert race._distance(fingerprint(name, case), fingerprint("fastalign", case)) < 1e-5
 
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import copy
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 import torch
@@ -86,6 +87,21 @@ def with_adapter(
     """Gives a whole, frozen head one of `logprobs.adapters`, and the states that go with that."""
     logits._hidden, logits._adapter, logits._replaced = states, adapter, list(replaced)
     return logits
+
+
+def changed(
+    logits: LazyLogits,
+    *,
+    hidden: Callable[[Tensor], Tensor] = lambda x: x,
+    head: Callable[[Tensor], Tensor] = lambda x: x,
+) -> LazyLogits:
+    """A copy, with one function applied to its hidden states and one to each tensor of its head."""
+    other = copy.copy(logits)
+    other._hidden, other._weight = hidden(logits._hidden), head(logits._weight)
+    other._bias, other._adapter = (
+        x if x is None else head(x) for x in (other._bias, other._adapter)
+    )
+    return other
 
 
 def check_backward_options(

@@ -1,39 +1,22 @@
-"""Per-token log-probs of any Transformers causal LM, without its logits being built."""
+"""Per-token log-probs and divergences of any Transformers causal LM, without its logits."""
 
 from __future__ import annotations
 
-import inspect
-import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import chain
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from transformers import PreTrainedModel
-from transformers.utils import TransformersKwargs
 
-from fastalign import TokenStats
-from fastalign.integrations.hf.modules import find_language_model, without_replication, wrappers_of
-from fastalign.integrations.hf.packing import find_packing
-from fastalign.integrations.hf.scoring import Options, head_of, score
-from fastalign.integrations.hf.separation import check_separation
+from fastalign import LazyLogits, TokenStats, TopK
+from fastalign.integrations.hf.call import ModelCall
+from fastalign.integrations.hf.divergence import divergence_from, head_output_of, teacher_call
+from fastalign.integrations.hf.scoring import Options, as_fields
+from fastalign.logprobs.divergence import check_options
 from fastalign.logprobs.lazy import check_backward_options
 from fastalign.logprobs.stats import with_origin
 
-__all__ = ["ModelStats", "token_logprobs", "token_stats"]
-
-_REFUSED = {
-    "logits_to_keep": "set the labels of unwanted positions to -100, which costs nothing",
-    "shift_labels": "pass unshifted labels",
-    "num_items_in_batch": "pass it to the loss, as normalizer",
-    "mask": "set the labels of masked positions to -100",
-    "cu_seqlens": "pass position_ids that restart here, and cu_seqlens to the loss",
-    "ignore_index": "labels use -100, as in Transformers",
-    "shift": "labels are always shifted here; pass shift=True to the loss",
-    "return_dict": "leave it out",
-}
+__all__ = ["ModelStats", "token_divergence", "token_logprobs", "token_stats"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,6 +49,7 @@ def token_logprobs(
     cache_bytes: int | str | None = None,
     grad_noise: float = 0.0,
     share_prefixes: bool = False,
+    support: Tensor | None = None,
     **model_kwargs: Any,
 ) -> Tensor:
     """`[B, T]`: the log-prob of each label given the tokens before it. See `token_stats`."""
@@ -79,6 +63,7 @@ def token_logprobs(
         cache_bytes=cache_bytes,
         grad_noise=grad_noise,
         share_prefixes=share_prefixes,
+        support=support,
         **model_kwargs,
     ).logprobs
 
@@ -95,6 +80,9 @@ def token_stats(
     cache_bytes: int | str | None = None,
     grad_noise: float = 0.0,
     share_prefixes: bool = False,
+    support: Tensor | None = None,
+    ids: Tensor | None = None,
+    return_top_k: int | None = None,
     **model_kwargs: Any,
 ) -> ModelStats:
     """Run `model`, with `fastalign.token_stats` in place of its head.
@@ -113,6 +101,8 @@ def token_stats(
         cache_bytes, grad_noise: As in `LazyLogits`.
         share_prefixes: Run padding not at all, and a prefix that several rows have in common only
             once. The results are the same. See docs/shared-prefixes.md.
+        support, ids, return_top_k: As in `fastalign.token_stats`. The first two are `[B, T, K]`,
+            and line up with `labels`.
         **model_kwargs: For the model's forward: `attention_mask`, `pixel_values` and so on. For a
             packed batch, `position_ids` that restart, with no mask or a block-diagonal one.
 
@@ -123,16 +113,8 @@ def token_stats(
     Raises:
         NotImplementedError: If the model's head cannot be reproduced. The message gives the cause.
     """
-    language_model = find_language_model(model)
-    _check_arguments(input_ids, labels, model_kwargs)
     check_backward_options(grad_noise, cache_bytes)
-    _warn_of_unknown_keywords(model, language_model, model_kwargs)
-    # With a cache, Transformers would not look for packed sequences.
-    inputs = {"input_ids": input_ids, "use_cache": False, **model_kwargs}
-    packing = find_packing(inputs, labels)
-    alone = without_replication(model)
-    head = head_of(language_model, alone, inputs)
-    check_separation(language_model, alone, inputs, packing)
+    call = ModelCall(model, input_ids, labels, model_kwargs)
     options = Options(
         outputs,
         temperature,
@@ -140,56 +122,72 @@ def token_stats(
         detach_entropy=detach_entropy,
         cache_bytes=cache_bytes,
         grad_noise=grad_noise,
-        virtual_tokens=_virtual_tokens(model, language_model),
         share_prefixes=share_prefixes,
+        support=support,
+        ids=ids,
+        return_top_k=return_top_k,
     )
-    values, output = score(language_model, head, model, inputs, packing.labels, options)
+    values, output = call.run(options)
     stats = ModelStats(
-        **values,
+        **as_fields(values),
         aux_loss=getattr(output, "aux_loss", None),
         router_logits=getattr(output, "router_logits", None),
     )
-    return with_origin(stats, packing.origin(stats.logprobs.device))
+    return with_origin(stats, call.packing.origin(stats.logprobs.device))
 
 
-def _check_arguments(input_ids: Tensor | None, labels: Tensor, kwargs: dict[str, Any]) -> None:
-    for name, advice in _REFUSED.items():
-        if name in kwargs:
-            raise TypeError(f"{name} is not supported here: {advice}")
-    if kwargs.get("use_cache"):
-        raise TypeError("use_cache=True is not supported here: no cache is returned")
-    if not isinstance(labels, Tensor):
-        raise TypeError(f"labels must be a tensor of shape [B, T], got {type(labels).__name__}")
-    if labels.dim() != 2:
-        raise ValueError(f"labels must have shape [B, T], got {tuple(labels.shape)}")
-    if input_ids is None and kwargs.get("inputs_embeds") is None:
-        raise ValueError("input_ids is None and there are no inputs_embeds: give one of them")
+def token_divergence(
+    model: nn.Module,
+    input_ids: Tensor | None,
+    labels: Tensor,
+    teacher: nn.Module | TopK,
+    *,
+    teacher_kwargs: Mapping[str, Any] | None = None,
+    kind: str = "forward_kl",
+    jsd_weight: float = 0.5,
+    tail: str = "bucket",
+    temperature: float | Tensor = 1.0,
+    backend: str = "auto",
+    cache_bytes: int | str | None = None,
+    share_prefixes: bool = False,
+    **model_kwargs: Any,
+) -> Tensor:
+    """Run `teacher` without gradients and then `model`, and compare them without their logits.
 
+    Args:
+        model, input_ids, labels: As in `token_stats`. The labels only say which tokens count.
+        teacher: A model with the same tokenizer, which runs in the mode that it is in, or the
+            `top_k` that `token_stats` gave for these labels.
+        teacher_kwargs: What the teacher's forward gets in place of, or beside, `input_ids` and
+            `model_kwargs`. None as a value leaves that one out. The student's `inputs_embeds`,
+            `adapter_names` and `past_key_values` are never passed on.
+        kind, jsd_weight, tail: As in `fastalign.token_divergence`.
+        temperature: A number or one per row. It divides both models' logits.
+        backend, cache_bytes, share_prefixes, **model_kwargs: As in `token_stats`.
 
-@torch.compiler.disable
-def _warn_of_unknown_keywords(
-    model: nn.Module, language_model: nn.Module, kwargs: dict[str, Any]
-) -> None:
-    """A Transformers forward takes any keyword, and drops those that it does not know."""
-    unknown = set(kwargs) - {"use_cache", *TransformersKwargs.__annotations__}
-    parts = (part for part in language_model.modules() if isinstance(part, PreTrainedModel))
-    for module in chain(wrappers_of(model, language_model), parts):
-        if not unknown:
-            return
-        unknown -= set(getattr(module, "special_peft_forward_args", ()))
-        for forward in (module.forward, type(module).forward):
-            unknown -= set(inspect.signature(forward).parameters)
-    if unknown:
-        warnings.warn(
-            f"Neither fastalign nor the forward of {type(language_model).__name__} declares "
-            f"{', '.join(sorted(unknown))}, so expect no effect. Check the spelling. To leave "
-            "tokens out, set their labels to -100. Sampling filters such as top_p never apply.",
-            stacklevel=2,
+    Returns:
+        `[B, T]`: the divergence of the distributions that predict each label, with 0 at ignored
+        positions and at each sequence's first.
+    """
+    if not isinstance(teacher, nn.Module | TopK):
+        raise TypeError(
+            f"teacher must be a Transformers causal LM or a TopK, got {type(teacher).__name__}. "
+            "Give a teacher's logits to fastalign.token_divergence."
         )
-
-
-def _virtual_tokens(model: nn.Module, language_model: nn.Module) -> int:
-    for wrapper in wrappers_of(model, language_model):
-        if hasattr(type(wrapper), "active_peft_config"):
-            return getattr(wrapper.active_peft_config, "num_virtual_tokens", None) or 0
-    return 0
+    if isinstance(teacher, TopK) and teacher_kwargs is not None:
+        raise ValueError("teacher_kwargs would be ignored, since the teacher is a TopK.")
+    if model_kwargs.pop("grad_noise", 0):
+        raise ValueError("A divergence's backward is always exact; leave grad_noise out.")
+    check_options(kind, jsd_weight)
+    check_backward_options(0.0, cache_bytes)
+    options = Options(
+        (), temperature, backend, cache_bytes=cache_bytes, share_prefixes=share_prefixes
+    )
+    student = ModelCall(model, input_ids, labels, model_kwargs)
+    target: LazyLogits | TopK
+    if isinstance(teacher, TopK):
+        target = teacher
+    else:
+        target, _ = head_output_of(teacher_call(student, teacher, teacher_kwargs or {}), options)
+    measure = divergence_from(target, kind=kind, jsd_weight=jsd_weight, tail=tail)
+    return student.run(options, measure)[0]["divergence"]

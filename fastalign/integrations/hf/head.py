@@ -36,14 +36,16 @@ _ROWS = 4
 
 @dataclass(frozen=True)
 class Head:
-    """What follows the projection. `columns` is set when the model trims its vocabulary."""
+    """What follows the projection. `vocabulary` counts the logits that are left after any trim."""
 
     scale: float
     softcap: float | None
-    columns: int | None
+    vocabulary: int
+    trims: bool
 
     def logits(self, states: Tensor, projection: Projection, **options: Any) -> LazyLogits:
-        if (columns := self.columns) is not None:
+        if self.trims:
+            columns = self.vocabulary
             if isinstance(projection.weight, DTensor):
                 # Slicing a DTensor along its shards would gather the whole head.
                 options["process_group"] = projection.weight.device_mesh.get_group()
@@ -166,7 +168,7 @@ def _fit(model: PreTrainedModel, sent: Tensor, logits: Tensor) -> Head:
         if softcap is not None:
             expected = softcap * torch.tanh(expected / softcap)
         if torch.allclose(sweep, expected, rtol=tolerance, atol=0):
-            return Head(scale, softcap, len(sweep) if len(sweep) < sent.shape[-1] else None)
+            return Head(scale, softcap, len(sweep), len(sweep) < sent.shape[-1])
     raise refusal(model, "what follows its head is not a scale, a tanh softcap or a trim")
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from transformers import Cache, PreTrainedModel
 
 import fastalign
+from fastalign import LazyLogits, TopK
 from fastalign.integrations.hf.adapters import Projection
 from fastalign.integrations.hf.bypass import Bypass
 from fastalign.integrations.hf.head import Head, learn_head, local, whole
@@ -24,6 +25,7 @@ from fastalign.integrations.hf.modules import (
 )
 from fastalign.integrations.hf.sharing import Sharing
 from fastalign.integrations.hf.verdicts import conditions, hooks_of, verdicts_of
+from fastalign.logprobs.targets import Common
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,49 @@ class Options:
     """Project in float32 whatever the dtypes and autocast say."""
     share_prefixes: bool = False
     """Run each distinct token through the model once. `score` then also gives `saved_share`."""
+    support: Tensor | None = None
+    ids: Tensor | None = None
+    return_top_k: int | None = None
+
+    def on(self, device: torch.device) -> Options:
+        """With its tensors where the head is."""
+        tensors = {name: x for name, x in vars(self).items() if isinstance(x, Tensor)}
+        moved: dict[str, Any] = {name: x.to(device) for name, x in tensors.items()}
+        return replace(self, **moved)
+
+    @property
+    def common(self) -> Common:
+        return Common(shift=self.shift, temperature=self.temperature, backend=self.backend)
+
+
+#: What is computed inside the head's call, from its logits and the labels.
+Measure = Callable[[LazyLogits, Tensor, Options], dict[str, Tensor]]
+
+
+def statistics(logits: LazyLogits, labels: Tensor, options: Options) -> dict[str, Tensor]:
+    """The computed fields of `TokenStats`, with its `top_k` in two parts."""
+    stats = fastalign.token_stats(
+        logits,
+        labels,
+        outputs=options.outputs,
+        detach_entropy=options.detach_entropy,
+        support=options.support,
+        ids=options.ids,
+        return_top_k=options.return_top_k,
+        **options.common,
+    )
+    values = {item.name: getattr(stats, item.name) for item in fields(stats)}
+    if (top := values.pop("top_k")) is not None:
+        values |= {"top_ids": top.ids, "top_logprobs": top.logprobs}
+    return {name: value for name, value in values.items() if value is not None}
+
+
+def as_fields(values: dict[str, Tensor]) -> dict[str, Any]:
+    """What `statistics` gave, with `top_k` whole again."""
+    found: dict[str, Any] = dict(values)
+    if "top_ids" in found:
+        found["top_k"] = TopK(found.pop("top_ids"), found.pop("top_logprobs"))
+    return found
 
 
 @torch.compiler.disable
@@ -89,12 +134,13 @@ def score(
     inputs: dict[str, Any],
     labels: Tensor,
     options: Options,
+    measure: Measure = statistics,
 ) -> tuple[dict[str, Tensor], Any]:
     """Run `call(**inputs)`, which calls `model` through its wrappers.
 
     Returns:
-        The computed fields of `TokenStats` and `hidden`, by name, and the model's output, whose
-        `logits` mean nothing.
+        The results of `measure` and `hidden`, by name, and the model's output, whose `logits` mean
+        nothing.
     """
     bypass = Bypass()
     wants_gradient = torch.is_grad_enabled()
@@ -109,7 +155,8 @@ def score(
         calls += 1
         if wants_gradient and not torch.is_grad_enabled():
             raise refusal(model, "its head runs without gradients, as in a reentrant checkpoint")
-        placeholder = bypass.send(_statistics(layer, head, whole(hidden), labels, options), hidden)
+        found = _in_the_head(layer, head, whole(hidden), labels, options, measure)
+        placeholder = bypass.send(found, hidden)
         if isinstance(hidden, DTensor):  # tensor parallelism's output hook expects one back
             mesh = hidden.device_mesh
             return DTensor.from_local(placeholder, mesh, [Replicate()] * mesh.ndim)
@@ -127,12 +174,14 @@ def score(
     return values, output
 
 
-def _statistics(
-    layer: Projection, head: Head, hidden: Tensor, labels: Tensor, options: Options
+def _in_the_head(
+    layer: Projection,
+    head: Head,
+    hidden: Tensor,
+    labels: Tensor,
+    options: Options,
+    measure: Measure,
 ) -> dict[str, Tensor]:
-    labels, temperature = labels.to(hidden.device), options.temperature
-    if isinstance(temperature, Tensor):
-        temperature = temperature.to(hidden.device)
     if options.virtual_tokens and hidden.shape[1] == options.virtual_tokens + labels.shape[1]:
         hidden = hidden[:, options.virtual_tokens :]
     if hidden.shape[:2] != labels.shape:
@@ -148,16 +197,7 @@ def _statistics(
             cache_bytes=options.cache_bytes,
             grad_noise=options.grad_noise,
         )
-    stats = fastalign.token_stats(
-        logits,
-        labels,
-        outputs=options.outputs,
-        detach_entropy=options.detach_entropy,
-        shift=options.shift,
-        temperature=temperature,
-        backend=options.backend,
-    )
-    values = {item.name: getattr(stats, item.name) for item in fields(stats)}
+    values = measure(logits, labels.to(hidden.device), options.on(hidden.device))
     if layer.adapter is not None:
         hidden = hidden[..., : layer.weight.shape[1]]
-    return {name: value for name, value in values.items() if value is not None} | {"hidden": hidden}
+    return values | {"hidden": hidden}

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any, TypeVar
 
+from torch import nn
 from transformers import Trainer
 
 from fastalign.arguments import check_choice
@@ -16,12 +17,14 @@ from fastalign.integrations.hf.modules import find_language_model, find_projecti
 from fastalign.integrations.hf.scoring import Options
 from fastalign.integrations.trl.beta import ScoreBeta, use_score_beta
 from fastalign.integrations.trl.contract import check_trl, is_tested, require
+from fastalign.integrations.trl.distillation import use_fastalign_divergence
 from fastalign.integrations.trl.entropy import detach_logged_entropy
-from fastalign.integrations.trl.forward import Settings, use_fastalign_head, warn_if_unused
+from fastalign.integrations.trl.forward import Fused, Settings, use_fastalign_head, warn_if_unused
 from fastalign.integrations.trl.groups import keep_groups_together
 from fastalign.integrations.trl.kinds import KINDS, check_options, stock_class
 from fastalign.integrations.trl.metrics import log_kept_share, log_saved_share
 from fastalign.integrations.trl.pairs import use_fastalign_pairs
+from fastalign.integrations.trl.smoothing import smooth_in_the_head, smooths
 from fastalign.logprobs.lazy import check_backward_options
 
 __all__ = ["ScoreBeta", "patch", "unpatch"]
@@ -41,12 +44,12 @@ def patch(
     """Makes `trainer` get its log-probs from fastalign, until `unpatch`.
 
     Args:
-        trainer: TRL's SFT, DPO, KTO, GRPO, RLOO, AsyncGRPO, ORPO or CPO trainer.
+        trainer: TRL's SFT, DPO, KTO, GRPO, RLOO, AsyncGRPO, Distillation, ORPO or CPO trainer.
         beta: For DPO: a β for each pair, from the data set's score fields.
         backend: As in `fastalign.token_stats`.
         grad_noise, cache_bytes: As in `LazyLogits`. With `grad_noise` the trainer also logs
             `fastalign/kept_share`.
-        share_prefixes: As in `hf.token_stats`, for the policy and the reference. The trainer also
+        share_prefixes: As in `hf.token_stats`, for each of the trainer's models. The trainer also
             logs `fastalign/saved_share`. GRPO and RLOO keep the rows of a group together, where
             that leaves the gradient as it is.
 
@@ -67,7 +70,6 @@ def patch(
         raise RuntimeError("This trainer is patched already. Call unpatch(trainer) first.")
     if beta is not None and name != "DPOTrainer":
         raise ValueError(f"beta is for a DPOTrainer, and this is a {type(trainer).__name__}.")
-    check_options(trainer, name, share_prefixes)
     find_projections(find_language_model(trainer.model))
 
     weighting = ("log_sum_sq_probs",) if name == "DPOTrainer" and trainer.use_weighting else ()
@@ -80,9 +82,14 @@ def patch(
         float32=getattr(trainer.args, "cast_lm_head_to_fp32", False),
         share_prefixes=share_prefixes,
     )
+    check_options(trainer, name, options)
     with ExitStack() as undo:
         if kind.fused:
-            undo.enter_context(_use_heads(trainer, options, unknown_keywords))
+            fused = undo.enter_context(_use_heads(trainer, options, unknown_keywords))
+            if name == "SFTTrainer" and smooths(trainer):
+                undo.enter_context(smooth_in_the_head(trainer, stock, fused))
+        elif name == "DistillationTrainer":
+            undo.enter_context(use_fastalign_divergence(trainer, stock, options))
         else:
             undo.enter_context(use_fastalign_pairs(trainer, stock, options))
         if share_prefixes and kind.shuffles:
@@ -103,7 +110,8 @@ def unpatch(trainer: Trainer) -> None:
 
 
 @contextmanager
-def _use_heads(trainer: Any, options: Options, unknown_keywords: frozenset[str]) -> Iterator[None]:
+def _use_heads(trainer: Any, options: Options, unknown_keywords: frozenset[str]) -> Iterator[Fused]:
+    """Yields the policy's."""
     policy = Settings(
         options,
         stock_references=getattr(trainer.args, "precompute_ref_log_probs", False),
@@ -111,17 +119,19 @@ def _use_heads(trainer: Any, options: Options, unknown_keywords: frozenset[str])
         unknown_keywords=unknown_keywords,
     )
     reference = replace(policy, options=replace(options, outputs=()), stock_references=False)
-    models = (trainer.model, policy), (getattr(trainer, "ref_model", None), reference)
     with ExitStack() as undo:
-        for model, settings in models:
-            if model is None:
-                continue
+
+        def use_head(model: nn.Module, settings: Settings) -> Fused:
             language_model = find_language_model(model)
             find_projections(language_model)
             fused = undo.enter_context(use_fastalign_head(language_model, settings))
             fused.on_saved_share = functools.partial(log_saved_share, trainer)
-            if settings is policy:
-                undo.enter_context(warn_if_unused(trainer, fused))
-                if is_tested():  # a newer trainer may have a new use for the entropy
-                    undo.enter_context(detach_logged_entropy(trainer, fused))
-        yield
+            return fused
+
+        fused = use_head(trainer.model, policy)
+        undo.enter_context(warn_if_unused(trainer, fused))
+        if is_tested():  # a newer trainer may have a new use for the entropy
+            undo.enter_context(detach_logged_entropy(trainer, fused))
+        if getattr(trainer, "ref_model", None) is not None:
+            use_head(trainer.ref_model, reference)
+        yield fused

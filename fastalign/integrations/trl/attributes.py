@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -27,3 +27,15 @@ def has_stock_loss(trainer: Any) -> bool:
     code = type(trainer), *(getattr(trainer, name) for name in _STEP if hasattr(trainer, name))
     known = "trl.trainer.", "transformers.trainer", "fastalign.integrations."
     return all(str(getattr(x, "__module__", None)).startswith(known) for x in code)
+
+
+def check_stock_methods(
+    trainer: Any, kind: type, names: Sequence[str], remedy: str, beside: str = ""
+) -> None:
+    """Refuses a trainer in which one of these methods is not that of TRL's class `kind`."""
+    for name in names:
+        if getattr(getattr(trainer, name), "__module__", None) != kind.__module__:
+            raise NotImplementedError(
+                f"This {kind.__name__} has its own {name}{beside}, which may need the logits. "
+                f"Leave it unpatched, and call {remedy} there."
+            )

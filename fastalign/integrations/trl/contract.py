@@ -11,7 +11,7 @@ import trl
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from fastalign.integrations.hf.scoring import Options
-from fastalign.integrations.trl.forward import REFUSED, Fused, Settings
+from fastalign.integrations.trl.forward import Fused, Settings
 
 OLDEST, NEWEST = (1, 15), (1, 20)
 """The first and last release that the tests run on. `make test-trl` runs the first."""
@@ -70,7 +70,14 @@ def _compare_heads(add_head: Any) -> frozenset[str]:
 
     ids = torch.randint(32, (2, 6))
     labels = ids.masked_fill(torch.arange(6) < 2, -100)
-    for inputs in ({"labels": labels}, {"shift_labels": labels, "num_items_in_batch": 5}):
+    calls: list[dict[str, Any]] = [
+        {"labels": labels},
+        {"shift_labels": labels, "num_items_in_batch": 5},
+    ]
+    if {"support_ids", "score_ids"} <= declared:
+        support = torch.stack([(ids + 7) % 32, ids, (ids + 1) % 32, torch.full_like(ids, -1)], -1)
+        calls.append({"labels": labels, "support_ids": support, "score_ids": support[..., 1:]})
+    for inputs in calls:
         try:
             theirs = model(input_ids=ids, fused_lm_head=True, **inputs)
             found = ours(ids, **inputs)
@@ -78,4 +85,4 @@ def _compare_heads(add_head: Any) -> frozenset[str]:
             torch.testing.assert_close(dict(found), dict(theirs), rtol=0.02, atol=0.02)
         except (AssertionError, AttributeError, TypeError) as error:
             raise changed("its head takes or returns something else than before") from error
-    return frozenset(declared - {"fused_lm_head", *REFUSED, *inspect.signature(ours).parameters})
+    return frozenset(declared - {"fused_lm_head", *inspect.signature(ours).parameters})

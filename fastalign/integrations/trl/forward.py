@@ -19,19 +19,6 @@ from fastalign.integrations.hf.modules import undisturbed
 from fastalign.integrations.hf.scoring import Options, head_of, repeatable, score
 from fastalign.integrations.trl.attributes import replaced
 
-# Keywords of TRL's head that are refused unless they are None.
-REFUSED = {
-    "support_ids": (
-        "fastalign does not normalize log-probs over vLLM's sampling mask (support_ids), which "
-        "TRL asks for with top_p, top_k or min_p: in AsyncGRPOTrainer always, in GRPOTrainer "
-        "under vllm_importance_sampling_correction. Turn them off, or leave the trainer unpatched."
-    ),
-    "score_ids": (
-        "fastalign does not score further tokens (score_ids), which AsyncGRPOTrainer asks for "
-        "with score_centering. Set score_centering=False, or leave the trainer unpatched."
-    ),
-}
-
 
 @dataclass(frozen=True)
 class Settings:
@@ -78,8 +65,12 @@ def use_fastalign_head(model: PreTrainedModel, settings: Settings) -> Iterator[F
             model.forward = stock
 
 
-def warn_if_unused(trainer: Any, fused: Fused) -> AbstractContextManager[None]:
-    """A subclass, such as TRL's `GKDTrainer`, may take its loss from the logits."""
+def warn_if_unused(trainer: Any, fused: Any) -> AbstractContextManager[None]:
+    """A subclass, such as TRL's `GKDTrainer`, may take its loss from the logits.
+
+    Args:
+        fused: Sets its `used` when it is called with gradients on.
+    """
     step = trainer.training_step
 
     @functools.wraps(step)
@@ -89,7 +80,7 @@ def warn_if_unused(trainer: Any, fused: Fused) -> AbstractContextManager[None]:
         if not fused.used:
             warnings.warn(
                 f"patch has no effect on the loss of {type(trainer).__name__}, whose step did not "
-                "call the model with fused_lm_head=True. Use hf.token_logprobs in its loss.",
+                "go through TRL's own head. Use hf.token_logprobs or hf.token_divergence in it.",
                 stacklevel=2,
             )
         return loss
@@ -106,6 +97,7 @@ class Fused:
         self.model, self.stock, self.settings = model, stock, settings
         self.unchecked = settings.stock_references
         self.detach_entropy = self.used = False
+        self.smoothing = 0.0
         self.on_saved_share: Callable[[Tensor], None] = lambda _: None
 
     def __call__(
@@ -115,16 +107,19 @@ class Fused:
         labels: Tensor | None = None,
         shift_labels: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
+        support_ids: Tensor | None = None,
+        score_ids: Tensor | None = None,
         router_aux_loss_coef: float | None = None,
         **kwargs: Any,
     ) -> Any:
         # Imported late, so that an older TRL is refused with the cause, not by an ImportError.
         from trl.trainer.utils import FusedCausalLMOutput
 
-        for name in (*REFUSED, *self.settings.unknown_keywords):
+        for name in self.settings.unknown_keywords:
             if kwargs.pop(name, None) is not None:
-                unknown = f"fastalign does not know {name} of TRL's head. Call unpatch(trainer)."
-                raise NotImplementedError(REFUSED.get(name, unknown))
+                raise NotImplementedError(
+                    f"fastalign does not know {name} of TRL's head. Call unpatch(trainer)."
+                )
         self.used |= torch.is_grad_enabled()
         shift = shift_labels is None
         targets = labels if shift else shift_labels
@@ -137,7 +132,7 @@ class Fused:
         if self.unchecked:
             self._check_references(repeatable(inputs), targets)
 
-        values, output = self._score(inputs, targets, shift)
+        values, output = self._score(inputs, targets, shift, support_ids, score_ids)
         log_probs = values.pop("logprobs")
         mask = targets[:, int(shift) :].to(log_probs.device) != -100
         count = mask.sum().clamp(min=1) if num_items_in_batch is None else num_items_in_batch
@@ -152,16 +147,35 @@ class Fused:
         )
 
     def _score(
-        self, inputs: dict[str, Any], labels: Tensor, shift: bool
+        self,
+        inputs: dict[str, Any],
+        labels: Tensor,
+        shift: bool,
+        support: Tensor | None = None,
+        ids: Tensor | None = None,
     ) -> tuple[dict[str, Tensor], Any]:
-        options = replace(self.settings.options, shift=shift, detach_entropy=self.detach_entropy)
+        outputs, epsilon = self.settings.options.outputs, self.smoothing
+        options = replace(
+            self.settings.options,
+            outputs=(*outputs, "mean_logprobs") if epsilon else outputs,
+            shift=shift,
+            detach_entropy=self.detach_entropy,
+            support=support,
+            ids=ids,
+        )
         head = head_of(self.model, self.stock, inputs)
         values, output = score(self.model, head, self.stock, inputs, labels, options)
         if options.share_prefixes:
             self.on_saved_share(values["saved_share"])
+        found = {name: values[name] for name in ("logprobs", *outputs)}
+        if epsilon:
+            found["logprobs"] = found["logprobs"].lerp(values["mean_logprobs"], epsilon)
+        if ids is not None:
+            # An id outside the support has −∞, which TRL would multiply by 0.
+            scores = values["id_logprobs"]
+            found["score_log_probs"] = scores.clamp(min=torch.finfo(scores.dtype).min)
         # TRL leaves out the first position. Copies, since FSDP2 warns of a view.
-        names = ("logprobs", *options.outputs)
-        return {name: values[name][:, int(shift) :].clone() for name in names}, output
+        return {name: value[:, int(shift) :].clone() for name, value in found.items()}, output
 
     @torch.compiler.disable
     def _check_references(self, inputs: dict[str, Any], labels: Tensor) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any
 
-from fastalign.integrations.trl.forward import REFUSED
+from fastalign.integrations.hf.scoring import Options
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Kind:
         attributes: What fastalign reads from it, and must not take for absent if TRL renames it.
         samples: It scores at the temperature that it generates with.
         shuffles: It shuffles the rows of its groups over micro-batches.
-        fused: It calls TRL's fused head. Otherwise it is one of the two in `pairs.py`.
+        fused: It calls TRL's fused head. Otherwise `pairs.py` or `distillation.py` has its loss.
     """
 
     outputs: tuple[str, ...]
@@ -31,7 +31,7 @@ _GROUPS = ("_metrics", "temperature", "aux_loss_enabled")
 _PAIRS = ("_stored_metrics", "aux_loss_enabled", "concatenated_inputs", "concatenated_forward")
 
 KINDS = {
-    "SFTTrainer": Kind(("entropy", "is_top1"), ("_metrics", "padding_free")),
+    "SFTTrainer": Kind(("entropy", "is_top1"), ("_metrics", "padding_free", "label_smoother")),
     "DPOTrainer": Kind(("entropy", "mean_logits", "is_top1"), ("_metrics", "use_weighting")),
     "KTOTrainer": Kind(("entropy", "mean_logits"), ("_metrics",)),
     "GRPOTrainer": Kind(
@@ -42,6 +42,9 @@ KINDS = {
     ),
     "RLOOTrainer": Kind(("entropy",), _GROUPS, samples=True, shuffles=True),
     "AsyncGRPOTrainer": Kind(("entropy",), _GROUPS, samples=True),
+    "DistillationTrainer": Kind(
+        (), ("_metrics", "_forward_redirection", "beta", "temperature"), fused=False
+    ),
     "ORPOTrainer": Kind(("mean_logits",), (*_PAIRS, "padding_value"), fused=False),
     "CPOTrainer": Kind(("mean_logits",), (*_PAIRS, "pad_token_id", "cpo_alpha"), fused=False),
 }
@@ -49,7 +52,8 @@ KINDS = {
 
 def stock_class(trainer: Any) -> type:
     # By name: importing a trainer that the user has not would load its dependencies too.
-    for base in type(trainer).__mro__:
+    # From the root, since `trl.experimental` has subclasses of the same names.
+    for base in reversed(type(trainer).__mro__):
         kind = KINDS.get(base.__name__)
         if kind and base.__module__.startswith("trl.trainer." if kind.fused else "trl."):
             return base
@@ -60,24 +64,15 @@ def stock_class(trainer: Any) -> type:
     )
 
 
-def check_options(trainer: Any, name: str, share_prefixes: bool) -> None:
-    args = trainer.args
-    if getattr(getattr(trainer, "vllm_generation", None), "return_sampling_mask", False):
-        raise NotImplementedError(REFUSED["support_ids"])
-    if name == "AsyncGRPOTrainer":
-        if args.score_centering:
-            raise NotImplementedError(REFUSED["score_ids"])
-        if args.top_p < 1 or args.top_k > 0:
-            raise NotImplementedError(REFUSED["support_ids"])
-    if name == "SFTTrainer":
-        smoothing = args.label_smoothing_factor > 0 and args.loss_type == "nll"
-        if smoothing or trainer.compute_loss_func is not None:
-            raise NotImplementedError(
-                f"With {'label_smoothing_factor' if smoothing else 'compute_loss_func'}, "
-                "SFTTrainer takes its loss from the whole logits, and fastalign has nothing to "
-                "replace. Leave it out, or leave the trainer unpatched."
-            )
-    if share_prefixes and (cause := _already_packed(trainer, name)):
+def check_options(trainer: Any, name: str, options: Options) -> None:
+    if name == "SFTTrainer" and trainer.compute_loss_func is not None:
+        raise NotImplementedError(
+            "With compute_loss_func, SFTTrainer takes its loss from the whole logits, and "
+            "fastalign has nothing to replace. Leave it out, or leave the trainer unpatched."
+        )
+    if name == "DistillationTrainer" and options.grad_noise:
+        raise ValueError("A divergence's backward is always exact; leave grad_noise out.")
+    if options.share_prefixes and (cause := _already_packed(trainer, name)):
         raise NotImplementedError(
             f"share_prefixes=True needs one whole sequence to a row, but {cause}. "
             "Leave share_prefixes off."

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fastalign.integrations import hf
 from fastalign.integrations.hf.scoring import Options
-from fastalign.integrations.trl.attributes import replaced
+from fastalign.integrations.trl.attributes import check_stock_methods, replaced
 from fastalign.integrations.trl.metrics import log_saved_share
 
 # The first two are replaced, and the last gets no logits.
@@ -20,12 +20,7 @@ _METHODS = ("concatenated_forward", "get_batch_logps", "get_batch_loss_metrics")
 
 def use_fastalign_pairs(trainer: Any, kind: type, options: Options) -> AbstractContextManager[None]:
     """`kind` is the class of TRL's that `trainer` is an instance of."""
-    for name in _METHODS:
-        if getattr(getattr(trainer, name), "__module__", None) != kind.__module__:
-            raise NotImplementedError(
-                f"This {kind.__name__} has its own {name}, which may need the logits. Leave it "
-                "unpatched, and call hf.token_logprobs there."
-            )
+    check_stock_methods(trainer, kind, _METHODS, "hf.token_logprobs")
     forward = functools.partial(_forward, trainer, kind.__name__ == "ORPOTrainer", options)
     return replaced(trainer, "concatenated_forward", forward)
 

@@ -1,0 +1,97 @@
+"""A model and its inputs, as a public call gets them: checked, and with the head learnt."""
+
+from __future__ import annotations
+
+import inspect
+import warnings
+from dataclasses import replace
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+from transformers.utils import TransformersKwargs
+
+from fastalign.integrations.hf.modules import find_language_model, without_replication, wrappers_of
+from fastalign.integrations.hf.packing import find_packing
+from fastalign.integrations.hf.scoring import Measure, Options, head_of, score, statistics
+from fastalign.integrations.hf.separation import check_separation
+
+_REFUSED = {
+    "logits_to_keep": "set the labels of unwanted positions to -100, which costs nothing",
+    "shift_labels": "pass unshifted labels",
+    "num_items_in_batch": "pass it to the loss, as normalizer",
+    "mask": "set the labels of masked positions to -100",
+    "cu_seqlens": "pass position_ids that restart here, and cu_seqlens to the loss",
+    "ignore_index": "labels use -100, as in Transformers",
+    "shift": "labels are always shifted here; pass shift=True to the loss",
+    "return_dict": "leave it out",
+}
+
+
+class ModelCall:
+    """A forward of `model` that is ready to run. Making it runs the probes that are still due."""
+
+    def __init__(
+        self, model: nn.Module, input_ids: Tensor | None, labels: Tensor, kwargs: dict[str, Any]
+    ) -> None:
+        self.model = model
+        self.language_model = language_model = find_language_model(model)
+        _check_arguments(input_ids, labels, kwargs)
+        _warn_of_unknown_keywords(model, language_model, kwargs)
+        # With a cache, Transformers would not look for packed sequences.
+        self.inputs = {"input_ids": input_ids, "use_cache": False, **kwargs}
+        self.packing = find_packing(self.inputs, labels)
+        alone = without_replication(model)
+        self.head = head_of(language_model, alone, self.inputs)
+        check_separation(language_model, alone, self.inputs, self.packing)
+
+    def run(self, options: Options, measure: Measure = statistics) -> tuple[dict[str, Tensor], Any]:
+        """As `score`."""
+        model, inner, labels = self.model, self.language_model, self.packing.labels
+        options = replace(options, virtual_tokens=_virtual_tokens(model, inner))
+        return score(inner, self.head, model, self.inputs, labels, options, measure)
+
+
+def _check_arguments(input_ids: Tensor | None, labels: Tensor, kwargs: dict[str, Any]) -> None:
+    for name, advice in _REFUSED.items():
+        if name in kwargs:
+            raise TypeError(f"{name} is not supported here: {advice}")
+    if kwargs.get("use_cache"):
+        raise TypeError("use_cache=True is not supported here: no cache is returned")
+    if not isinstance(labels, Tensor):
+        raise TypeError(f"labels must be a tensor of shape [B, T], got {type(labels).__name__}")
+    if labels.dim() != 2:
+        raise ValueError(f"labels must have shape [B, T], got {tuple(labels.shape)}")
+    if input_ids is None and kwargs.get("inputs_embeds") is None:
+        raise ValueError("input_ids is None and there are no inputs_embeds: give one of them")
+
+
+@torch.compiler.disable
+def _warn_of_unknown_keywords(
+    model: nn.Module, language_model: nn.Module, kwargs: dict[str, Any]
+) -> None:
+    """A Transformers forward takes any keyword, and drops those that it does not know."""
+    unknown = set(kwargs) - {"use_cache", *TransformersKwargs.__annotations__}
+    parts = (part for part in language_model.modules() if isinstance(part, PreTrainedModel))
+    for module in chain(wrappers_of(model, language_model), parts):
+        if not unknown:
+            return
+        unknown -= set(getattr(module, "special_peft_forward_args", ()))
+        for forward in (module.forward, type(module).forward):
+            unknown -= set(inspect.signature(forward).parameters)
+    if unknown:
+        warnings.warn(
+            f"Neither fastalign nor the forward of {type(language_model).__name__} declares "
+            f"{', '.join(sorted(unknown))}, so expect no effect. Check the spelling. To leave "
+            "tokens out, set their labels to -100. For a filter such as top_p, pass support.",
+            stacklevel=2,
+        )
+
+
+def _virtual_tokens(model: nn.Module, language_model: nn.Module) -> int:
+    for wrapper in wrappers_of(model, language_model):
+        if hasattr(type(wrapper), "active_peft_config"):
+            return getattr(wrapper.active_peft_config, "num_virtual_tokens", None) or 0
+    return 0

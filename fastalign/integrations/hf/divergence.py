@@ -1,0 +1,127 @@
+"""Keeping a teacher's hidden states and head, to compare with them inside the student's head."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import FSDPModule, FullyShardedDataParallel
+
+import fastalign
+from fastalign import LazyLogits, TopK
+from fastalign.integrations.hf.call import ModelCall
+from fastalign.integrations.hf.modules import find_language_model
+from fastalign.integrations.hf.scoring import Measure, Options
+from fastalign.logprobs.divergence.calls import MAX_PADDING
+from fastalign.logprobs.lazy import changed
+
+# These mean something only to the model that they were made for.
+_STUDENTS_OWN = ("inputs_embeds", "adapter_names", "past_key_values")
+_ALL = slice(None)
+
+
+@torch.compiler.disable
+def teacher_call(
+    student: ModelCall,
+    teacher: nn.Module,
+    changes: Mapping[str, Any],
+    rows: list[int] | slice = _ALL,
+) -> ModelCall:
+    """The teacher on the student's inputs, with `changes` that may leave only some `rows`."""
+    if not isinstance(changes, Mapping):
+        raise TypeError(f"teacher_kwargs must be a dict, got {type(changes).__name__}.")
+    if "labels" in changes:
+        raise TypeError("teacher_kwargs cannot hold labels: both models score the same positions.")
+    inputs = {name: x for name, x in student.inputs.items() if name not in _STUDENTS_OWN}
+    if changes.get("inputs_embeds") is not None:
+        inputs["input_ids"] = None
+    inputs = {name: x for name, x in {**inputs, **changes}.items() if x is not None}
+    ids = inputs.pop("input_ids", None)
+    if ids is None and "inputs_embeds" not in inputs:
+        raise ValueError(
+            "The student's inputs_embeds mean nothing to the teacher. Put input_ids, or the "
+            "teacher's own inputs_embeds, in teacher_kwargs."
+        )
+    if ids is not None:
+        _check_known(ids, student.language_model, find_language_model(teacher))
+    call = ModelCall(teacher, ids, student.packing.labels[rows], inputs)
+    _check_alike(student, call)
+    return call
+
+
+@torch.compiler.disable(recursive=False)
+def head_output_of(teacher: ModelCall, options: Options) -> tuple[LazyLogits, Tensor | None]:
+    """Runs `teacher`. Returns its logits, which outlast its forward, and any `saved_share`."""
+    copies, kept = _gathers_on_demand(teacher.model), []
+
+    def keep(logits: LazyLogits, labels: Tensor, _: Options) -> dict[str, Tensor]:
+        kept.append(changed(logits, head=lambda x: x.detach().clone() if copies else x.detach()))
+        return {}
+
+    with torch.no_grad():
+        values, _ = teacher.run(replace(options, cache_bytes=None), keep)
+    return kept[0], values.get("saved_share")
+
+
+def divergence_from(teacher: LazyLogits | TopK, **choices: Any) -> Measure:
+    """`fastalign.token_divergence`, as what the student's head computes."""
+
+    def measure(logits: LazyLogits, labels: Tensor, options: Options) -> dict[str, Tensor]:
+        target = moved(teacher, labels.device)
+        found = fastalign.token_divergence(logits, labels, target, **choices, **options.common)
+        return {"divergence": found}
+
+    return measure
+
+
+def moved(teacher: Any, device: torch.device) -> Any:
+    """A `LazyLogits` or a `TopK`, on the device of the student's head."""
+    if isinstance(teacher, TopK):
+        return TopK(teacher.ids.to(device), teacher.logprobs.to(device))
+    return changed(teacher, hidden=lambda x: x.to(device), head=lambda x: x.to(device))
+
+
+@torch.compiler.disable
+def _gathers_on_demand(model: nn.Module) -> bool:
+    """FSDP and ZeRO-3 free a weight's memory once its module has run."""
+    sharded = any(isinstance(x, FSDPModule | FullyShardedDataParallel) for x in model.modules())
+    return sharded or any(hasattr(parameter, "ds_id") for parameter in model.parameters())
+
+
+def _check_known(ids: Tensor, student: nn.Module, teacher: nn.Module) -> None:
+    """The teacher's embedding would fail on these with no word of the cause."""
+    ours, theirs = (_embedded(model) for model in (student, teacher))
+    if 0 < theirs < ours and len(unknown := ids[(theirs <= ids) & (ids < ours)]):
+        raise _other_tokenizer(
+            student, teacher, f"the batch has id {int(unknown[0])}, and the teacher only {theirs}"
+        )
+
+
+def _embedded(model: Any) -> int:
+    """How many ids the model takes, or 0 if its embedding does not say."""
+    parts = model.get_input_embeddings().modules()
+    return max(getattr(part, "num_embeddings", 0) for part in parts)
+
+
+def _check_alike(student: ModelCall, teacher: ModelCall) -> None:
+    sizes = student.head.vocabulary, teacher.head.vocabulary
+    if abs(sizes[0] - sizes[1]) > MAX_PADDING:
+        sign = f"they have {sizes[0]} and {sizes[1]} logits, further apart than padding explains"
+        raise _other_tokenizer(student.language_model, teacher.language_model, sign)
+    ours, theirs = student.packing.starts, teacher.packing.starts
+    if not (ours is theirs if ours is None or theirs is None else torch.equal(ours, theirs)):
+        raise ValueError(
+            "With teacher_kwargs, the teacher's packed sequences start at other positions than "
+            "the student's. Give both models the same boundaries."
+        )
+
+
+def _other_tokenizer(student: nn.Module, teacher: nn.Module, sign: str) -> ValueError:
+    names = [getattr(x, "name_or_path", "") or type(x).__name__ for x in (student, teacher)]
+    return ValueError(
+        f"The student {names[0]} and the teacher {names[1]} have different tokenizers: {sign}. "
+        "A divergence compares them id by id, so use a teacher with the student's tokenizer."
+    )

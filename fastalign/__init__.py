@@ -5,6 +5,7 @@ from fastalign.logprobs.backward.shortlist import kept_share
 from fastalign.logprobs.divergence import token_divergence
 from fastalign.logprobs.lazy import LazyLogits
 from fastalign.logprobs.stats import TokenStats, token_logprobs, token_stats
+from fastalign.logprobs.top_k import TopK
 from fastalign.losses.common.batch import LossOutput
 from fastalign.losses.policy.grpo import grpo_loss
 from fastalign.losses.policy.is_reshape import is_reshape_loss
@@ -25,6 +26,7 @@ __all__ = [
     "LazyLogits",
     "LossOutput",
     "TokenStats",
+    "TopK",
     "adaptive_gamma",
     "cpo_loss",
     "dpo_loss",

@@ -15,7 +15,9 @@ from fastalign.backends.interface import OUTPUTS
 from fastalign.logprobs.head_ops import from_hidden
 from fastalign.logprobs.lazy import LazyLogits
 from fastalign.logprobs.logits_ops import from_logits
+from fastalign.logprobs.sparse import NORMALIZER_OUTPUTS, sparse_fields
 from fastalign.logprobs.targets import Common, Targets, parse_targets
+from fastalign.logprobs.top_k import TopK
 
 #: Kernels count positions and columns in 32 bits. Offsets into memory have 64.
 MAX_SIZE = 2**31 - 2**16
@@ -41,7 +43,8 @@ class _Remembers:
 class TokenStats(_Remembers):
     """Results for each token, in the shape of the labels. Ignored positions hold 0.
 
-    A field that was not asked for is None. Only the first two have gradients.
+    A field that was not asked for is None. `logprobs`, `entropy`, `logsumexp`, `mean_logprobs` and
+    `id_logprobs` have gradients. A support changes only `logprobs` and `id_logprobs`.
 
     Attributes:
         logprobs: `log p` of the label.
@@ -49,6 +52,10 @@ class TokenStats(_Remembers):
         mean_logits: The mean over the vocabulary, after softcap and temperature.
         is_top1: Bool: no logit is larger than the label's.
         log_sum_sq_probs: `log Σ p²`.
+        logsumexp: Of the logits, after softcap and temperature.
+        mean_logprobs: The mean of `log p` over the vocabulary.
+        id_logprobs: `[..., K]`, `log p` of the given `ids`; 0 for padding.
+        top_k: The likeliest entries, the likeliest first. Ignored positions hold padding.
     """
 
     logprobs: Tensor
@@ -56,6 +63,10 @@ class TokenStats(_Remembers):
     mean_logits: Tensor | None = None
     is_top1: Tensor | None = None
     log_sum_sq_probs: Tensor | None = None
+    logsumexp: Tensor | None = None
+    mean_logprobs: Tensor | None = None
+    id_logprobs: Tensor | None = None
+    top_k: TopK | None = None
 
 
 AnyStats = TypeVar("AnyStats", bound=TokenStats)
@@ -72,19 +83,28 @@ def with_origin(stats: AnyStats, origin: Origin | None) -> AnyStats:
     return stats
 
 
-def token_logprobs(logits: Tensor | LazyLogits, labels: Tensor, **common: Unpack[Common]) -> Tensor:
+def token_logprobs(
+    logits: Tensor | LazyLogits,
+    labels: Tensor,
+    *,
+    support: Tensor | None = None,
+    **common: Unpack[Common],
+) -> Tensor:
     """`log softmax(logits)[labels]`, differentiable, with no tensor of tokens × vocabulary.
 
     Args:
         logits: `[..., V]` with any strides, or a `LazyLogits`.
         labels: `[...]`, integers.
+        support: `[..., K]`, the ids that a top-k or top-p sampler drew each label from, padded with
+            −1. The softmax is then over those alone. It lines up with the labels, and is never
+            shifted. A repeated id counts once.
         **common: `shift`, `ignore_index`, `mask`, `temperature`, `cu_seqlens`, `backend` and
             `inplace_backward`.
 
     Returns:
         The shape of `labels`, float32 (float64 for float64 input), 0 at ignored positions.
     """
-    return token_stats(logits, labels, outputs=(), **common).logprobs
+    return token_stats(logits, labels, outputs=(), support=support, **common).logprobs
 
 
 def token_stats(
@@ -93,27 +113,53 @@ def token_stats(
     *,
     outputs: Sequence[str] = ("entropy",),
     detach_entropy: bool = False,
+    ids: Tensor | None = None,
+    return_top_k: int | None = None,
+    support: Tensor | None = None,
     **common: Unpack[Common],
 ) -> TokenStats:
     """`token_logprobs`, and in the same pass the `TokenStats` fields that `outputs` names.
 
     Args:
         detach_entropy: Says that the entropy is only logged, which saves a frozen head a matmul.
+        ids: `[..., K]`, for `id_logprobs`. They line up with the labels, and are padded with −1.
+        return_top_k: The K of `top_k`.
     """
     if isinstance(outputs, str):
         raise TypeError(f"outputs is a sequence of names; write outputs=({outputs!r},).")
     for name in outputs:
-        check_choice("each of outputs", name, tuple(OUTPUTS))
+        check_choice("each of outputs", name, (*OUTPUTS, *NORMALIZER_OUTPUTS))
+    if return_top_k is not None:
+        if isinstance(return_top_k, bool) or not isinstance(return_top_k, int):
+            raise TypeError(f"return_top_k must be an integer, got {return_top_k!r}.")
+        if return_top_k < 1:
+            raise ValueError(f"return_top_k must be at least 1, got {return_top_k}.")
     targets = parse_targets(labels, common)
     check_inplace(logits, targets)
     if detach_entropy and "entropy" not in outputs:
         raise ValueError('detach_entropy=True would be ignored without "entropy" in outputs.')
     sequences = targets.sequences
-    fields = compute("logits", logits, targets, outputs, False if detach_entropy else None)
-    # Backward reads the operator's own results, and the caller may change these in place.
-    stats = TokenStats(**{name: x.view(sequences.shape).clone() for name, x in fields.items()})
+    entropy_grad = False if detach_entropy else None
+    fields = compute(
+        "logits",
+        logits,
+        targets,
+        outputs,
+        entropy_grad,
+        ids=ids,
+        support=support,
+        top_k=return_top_k,
+    )
+    stats = TokenStats(**{name: _shaped(x, sequences.shape) for name, x in fields.items()})
     origin = sequences.live.view(sequences.shape), sequences.offsets, bool(targets.shift)
     return with_origin(stats, origin)
+
+
+def _shaped(field: Any, shape: Sequence[int]) -> Any:
+    if isinstance(field, TopK):
+        return TopK(_shaped(field.ids, shape), _shaped(field.logprobs, shape))
+    # Backward reads the operator's own results, and the caller may change these in place.
+    return field.view((*shape, *field.shape[1:])).clone()
 
 
 def check_inplace(logits: object, targets: Targets) -> None:
@@ -130,22 +176,31 @@ def compute(
     targets: Targets,
     outputs: Sequence[str],
     entropy_grad: bool | None,
-) -> dict[str, Tensor]:
+    *,
+    ids: Tensor | None = None,
+    support: Tensor | None = None,
+    top_k: int | None = None,
+) -> dict[str, Any]:
     """Runs the primitive on the argument called `name`. Returns flat `TokenStats` fields.
 
     Args:
         entropy_grad: Whether the entropy will have a gradient; None if that is not known.
+        ids, support: Unchecked, in the labels' shape and one more dimension.
     """
     entropy_grad = entropy_grad if "entropy" in outputs else False
     check_logits(name, logits, targets)
-    if isinstance(logits, LazyLogits):
-        stats = from_hidden(logits, targets, bool(outputs), entropy_grad)
+    fields: dict[str, Any]
+    if ids is None and support is None and top_k is None and all(x in OUTPUTS for x in outputs):
+        if isinstance(logits, LazyLogits):
+            stats = from_hidden(logits, targets, bool(outputs), entropy_grad)
+        else:
+            stats = from_logits(logits, targets, bool(outputs))
+        fields = {"logprobs": stats.logprobs, **{x: stats.output(x) for x in outputs}}
     else:
-        stats = from_logits(logits, targets, bool(outputs))
-    fields = {output: stats.output(output) for output in outputs}
+        fields = sparse_fields(logits, targets, outputs, entropy_grad, ids, support, top_k)
     if "entropy" in fields and entropy_grad is False:
         fields["entropy"] = fields["entropy"].detach()
-    return {"logprobs": stats.logprobs, **fields}
+    return fields
 
 
 def check_logits(name: str, logits: Tensor | LazyLogits, targets: Targets) -> None:

@@ -23,13 +23,13 @@ test-installs:
 	$(PYTHON) tests/installs.py
 
 # TRL 1.15's head is written in Triton alone, and fails on GLM-4's experts. Its AsyncGRPOTrainer
-# is the experimental one, which patch refuses.
+# is the experimental one, which patch refuses. It has no sampling mask, and only one teacher.
 TRL ?= 1.15.0
 test-trl: $(VENV)/.dev
 	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(VENV)/trl-$(TRL) trl==$(TRL)
 	PYTHONPATH=$(VENV)/trl-$(TRL) TRITON_INTERPRET=1 OMP_NUM_THREADS=1 \
 		$(BIN)/pytest -q tests/integrations/trl --ignore tests/integrations/trl/test_async.py \
-		-k 'not experts-without-a-loss'
+		-k 'not (experts-without-a-loss or sampling_mask or three-teachers)'
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -11,6 +11,7 @@ import fastalign
 from fastalign.integrations import hf
 from fastalign.integrations.trl import patch
 from tests.distributed.test_wrappers import MODELS, global_batch, share_of
+from tests.integrations.divergences import own_divergence
 from tests.integrations.models import (
     assert_same_gradients,
     gradients,
@@ -41,7 +42,10 @@ def zero3(folder):
     # Gloo serves as well as the shared-memory all-reduce, which would have to be compiled.
     deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
 
-    for kind in ("biased", "tied", "trimmed", "lora", "head lora", "saved head", "trl"):
+    teacher, *_ = deepspeed.initialize(model=tiny_model("phi", seed=1), config=CONFIG)
+    teacher.eval()
+
+    for kind in ("biased", "tied", "trimmed", "lora", "head lora", "saved head", "trl", "plain"):
         if kind == "trl":
             model, alone = patch(make_trainer("DPO", folder)).model, tiny_model()
             alone.load_state_dict(model.state_dict())
@@ -54,13 +58,17 @@ def zero3(folder):
             inputs = global_batch(step)
             if step == 2:
                 inputs["labels"][4:] = -100  # all of one rank's
-            expected = gradients(alone, uneven_sum(own_logprobs(alone, **inputs)))
             mine, size = share_of(inputs)
+            own = own_logprobs(alone, **inputs)
             if kind == "trl":
-                logprobs = F.pad(engine(**mine, fused_lm_head=True).log_probs, (1, 0))
+                found = F.pad(engine(**mine, fused_lm_head=True).log_probs, (1, 0))
+            elif kind == "plain":  # distilled, with no cache, so that backward reads the teacher
+                own = own_divergence(alone, tiny_model("phi", seed=1), **inputs)
+                found = hf.token_divergence(engine, teacher=teacher, cache_bytes=0, **mine)
             else:
-                logprobs = hf.token_logprobs(engine, **mine)
-            engine.backward(size * uneven_sum(logprobs))
+                found = hf.token_logprobs(engine, **mine)
+            expected = gradients(alone, uneven_sum(own))
+            engine.backward(size * uneven_sum(found))
             got = {name: safe_get_full_grad(trained[name]) for name in expected}
             assert_same_gradients(got, expected)
             engine.step()

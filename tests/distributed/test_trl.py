@@ -4,8 +4,14 @@ import pytest
 
 from fastalign.integrations.trl import ScoreBeta, patch
 from tests.distributed.test_wrappers import MODELS, full, global_batch, shard, share_of
-from tests.integrations.models import assert_same_gradients, gradients, own_logprobs, uneven_sum
-from tests.integrations.trl.trainers import make_trainer, train
+from tests.integrations.models import (
+    assert_same_gradients,
+    gradients,
+    own_logprobs,
+    tiny_model,
+    uneven_sum,
+)
+from tests.integrations.trl.trainers import assert_same_training, dataset, make_trainer, train
 
 
 def trainers(folder):
@@ -18,6 +24,14 @@ def trainers(folder):
     for step, expected in zip(logs, expected_logs, strict=True):
         assert step.pop("beta/negative_margins") == 0.25  # of the whole data set
         assert {name: step[name] for name in expected} == pytest.approx(expected, abs=1e-4)
+
+    # Distillation under DDP, where a rank may have no row for a teacher.
+    def distiller(name):
+        teachers = {"a": tiny_model("gemma2", seed=1), "b": tiny_model(seed=2)}
+        data = dataset("Distillation").add_column("teacher_id", list("aaaaaaab"))
+        return make_trainer("Distillation", folder / name, teacher=teachers, data=data)
+
+    assert_same_training(train(patch(distiller("taught"))), train(distiller("taught by TRL")))
 
     # Under FSDP2 with the head as its own unit.
     for kind in ("biased", "saved head"):

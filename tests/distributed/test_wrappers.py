@@ -14,6 +14,7 @@ from torch.testing import assert_close
 
 import fastalign
 from fastalign.integrations import hf
+from tests.integrations.divergences import own_divergence
 from tests.integrations.models import (
     assert_same_gradients,
     batch,
@@ -199,6 +200,32 @@ def fsdp_head_read_directly():
 
 def test_reading_an_fsdp2_head_directly_is_refused(ranks):
     ranks.run(fsdp_head_read_directly)
+
+
+def distil(unit):
+    """FSDP2 frees the teacher's head long before the student's backward, which needs it again."""
+    model, teacher = MODELS["plain"](), tiny_model("phi", seed=1, hidden_size=32)
+    alone, group = copy.deepcopy((model, teacher)), None
+    if unit is None:
+        mesh = init_device_mesh("cpu", (1, dist.get_world_size()), mesh_dim_names=("dp", "tp"))
+        for x in (model, teacher):
+            parallelize_module(x.lm_head, mesh["tp"], ColwiseParallel(output_layouts=Replicate()))
+        group = mesh["dp"].get_group()
+    else:
+        shard(model, unit), shard(teacher, unit)
+    for step, kind in enumerate(("forward_kl", "jsd")):
+        inputs = global_batch(step, idle=step == 1)
+        expected = gradients(alone[0], uneven_sum(own_divergence(*alone, kind, **inputs)))
+        mine, size = share_of(inputs, group)
+        cache = None if step else 0
+        found = hf.token_divergence(model, teacher=teacher, kind=kind, cache_bytes=cache, **mine)
+        got = gradients(model, size * uneven_sum(found))
+        assert_same_gradients({name: full(x) for name, x in got.items()}, expected)
+
+
+@pytest.mark.parametrize("unit", ["root", "head", None], ids=["root", "head", "tensor parallel"])
+def test_a_sharded_teacher(ranks, unit):
+    ranks.run(distil, unit)
 
 
 def tensor_parallel(kind, style, replicas):

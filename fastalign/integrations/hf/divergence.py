@@ -45,9 +45,15 @@ def teacher_call(
             "The student's inputs_embeds mean nothing to the teacher. Put input_ids, or the "
             "teacher's own inputs_embeds, in teacher_kwargs."
         )
+    labels = student.packing.labels[rows]
+    if "input_ids" in changes and ids is not None and ids.shape[1:] != labels.shape[1:]:
+        raise ValueError(
+            f"The teacher's input_ids have shape {tuple(ids.shape)}, and labels "
+            f"{tuple(labels.shape)}. Pad both models' rows so that the scored tokens line up."
+        )
     if ids is not None:
         _check_known(ids, student.language_model, find_language_model(teacher))
-    call = ModelCall(teacher, ids, student.packing.labels[rows], inputs)
+    call = ModelCall(teacher, ids, labels, inputs)
     _check_alike(student, call)
     return call
 

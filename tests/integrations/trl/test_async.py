@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from trl.trainer import async_grpo_trainer as module
 
 from fastalign.integrations.trl import patch
-from tests.integrations.trl.trainers import assert_same_training, make_trainer, train, train_patched
+from tests.integrations.trl.trainers import assert_same_training, make_trainer, train
 
 
 def attend(query, key, value, *, cu_seqlens_q, cu_seqlens_k, softmax_scale, **_):
@@ -26,20 +26,27 @@ def attend(query, key, value, *, cu_seqlens_q, cu_seqlens_k, softmax_scale, **_)
     return torch.cat(parts, 1).transpose(0, 1)
 
 
-def worker(*_, **__):
+def worker(truncates, centres):
+    """The sampler's likeliest tokens include one that truncation has taken out."""
     rollouts, random = queue.Queue(), np.random.default_rng(0)
     for row in range(40):
         ids = np.concatenate([np.arange(5, 9) + row // 2, random.integers(3, 90, 2 + row % 3)])
+        likeliest = (ids[:, None] + np.array([0, 4, 9, 2]))[:, : 4 * centres]
+        counts = (np.arange(len(ids)) >= 4) * (3 + np.arange(len(ids)) % 2) * truncates
+        sets = [
+            token + np.array([9, 0, 4, 7])[:count] for token, count in zip(ids, counts, strict=True)
+        ]
+        logprobs = np.array([-1.5, -2.0, -2.5, -np.inf if truncates else -3.0])[: 4 * centres]
         sample = module.RolloutSample(
             prompt=[],
             completion=[],
             input_ids=ids,
             completion_mask=np.arange(len(ids)) >= 4,
-            old_log_probs=np.full(len(ids), -6.0),
-            sampling_mask=np.zeros(0, int),
-            sampling_mask_counts=np.zeros(len(ids), int),
-            sampler_ids=np.zeros((len(ids), 0), int),
-            sampler_log_probs=np.zeros((len(ids), 0)),
+            old_log_probs=np.full(len(ids), -1.5 if truncates else -6.0),
+            sampling_mask=np.concatenate(sets),
+            sampling_mask_counts=counts,
+            sampler_ids=likeliest,
+            sampler_log_probs=np.tile(logprobs, (len(ids), 1)),
             advantage=random.normal(),
             model_version=0,
             group_id=row // 2,
@@ -54,25 +61,26 @@ def build(tmp_path, monkeypatch):
     for name in ("AsyncVLLMClient", "WeightTransferClient"):
         monkeypatch.setattr(module, name, MagicMock())
     monkeypatch.setattr(module, "get_peak_flops_per_device", lambda *_: None)
-    monkeypatch.setattr(module, "AsyncRolloutWorker", worker)
     monkeypatch.setattr(
         module, "_flash_attn", lambda: SimpleNamespace(flash_attn_varlen_func=attend)
     )
     monkeypatch.setattr(module.AsyncGRPOTrainer, "_sync_weight", lambda _: None)
-    options = {"score_centering": False, "token_budget": 24, "temperature": 1.5}
-    return lambda: make_trainer("AsyncGRPO", tmp_path, **options)
+
+    def make(truncates=False, centres=False):
+        monkeypatch.setattr(module, "AsyncRolloutWorker", lambda **_: worker(truncates, centres))
+        options = {"score_centering": centres, "top_k": 4 * truncates, "temperature": 1.5}
+        return make_trainer("AsyncGRPO", tmp_path, token_budget=24, **options)
+
+    return make
 
 
-def test_patched_steps_match_stock_ones(build):
-    assert_same_training(train_patched(build()), train(build()), apart_from=("perf/",))
+@pytest.mark.parametrize(("truncates", "centres"), [(False, False), (False, True), (True, True)])
+def test_patched_steps_match_stock_ones(truncates, centres, build, monkeypatch):
+    expected, trainer = train(build(truncates, centres)), patch(build(truncates, centres))
+    monkeypatch.delattr("trl.trainer.utils._ChunkedLogProbFunction")
+    assert_same_training(train(trainer), expected, apart_from=("perf/",))
 
 
-def test_refusals(build, monkeypatch):
-    trainer = build()
+def test_sharing_is_refused(build):
     with pytest.raises(NotImplementedError, match="shares their prefixes itself"):
-        patch(trainer, share_prefixes=True)
-    for name, value in (("score_centering", True), ("top_k", 5)):
-        with monkeypatch.context() as changed:
-            changed.setattr(trainer.args, name, value)
-            with pytest.raises(NotImplementedError, match=name):
-                patch(trainer)
+        patch(build(), share_prefixes=True)

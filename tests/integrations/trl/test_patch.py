@@ -1,7 +1,6 @@
 import copy
 import math
 import pickle
-from types import SimpleNamespace
 
 import peft
 import pytest
@@ -101,12 +100,10 @@ def test_sft_evaluates_as_the_stock_trainer_does(tmp_path):
         assert got[name] == pytest.approx(expected[name], rel=1e-5)
 
 
-@pytest.mark.parametrize("name", ["label_smoothing_factor", "compute_loss_func"])
-def test_an_sft_loss_from_the_logits_is_refused(name, tmp_path):
+def test_an_sft_loss_from_the_logits_is_refused(tmp_path):
     trainer = make_trainer("SFT", tmp_path)
-    owner, value = (trainer, print) if name == "compute_loss_func" else (trainer.args, 0.1)
-    setattr(owner, name, value)
-    with pytest.raises(NotImplementedError, match=f"With {name}, SFTTrainer"):
+    trainer.compute_loss_func = print
+    with pytest.raises(NotImplementedError, match="With compute_loss_func, SFTTrainer"):
         patch(trainer)
 
 
@@ -232,8 +229,8 @@ def test_both_models_follow_a_change_of_config(tmp_path):
 def test_refusals_name_their_cause_and_change_nothing(tmp_path, monkeypatch):
     trainer = make_trainer("GRPO", tmp_path)
     forward = trainer.model.forward
-    with pytest.raises(NotImplementedError, match="DistillationTrainer is not supported"):
-        patch(object.__new__(trl.DistillationTrainer))
+    with pytest.raises(NotImplementedError, match="RewardTrainer is not supported"):
+        patch(object.__new__(trl.RewardTrainer))
     with pytest.raises(ValueError, match="beta is for a DPOTrainer"):
         patch(trainer, beta=ScoreBeta())
     with pytest.raises(ValueError, match="backend"):
@@ -242,20 +239,12 @@ def test_refusals_name_their_cause_and_change_nothing(tmp_path, monkeypatch):
         unpatch(trainer)
     ia3 = peft.IA3Config(target_modules=["lm_head"], feedforward_modules=[])
     with_ia3 = peft.get_peft_model(tiny_model(), ia3)
-    vllm = SimpleNamespace(return_sampling_mask=True)
-    for owner, name, value, message in [
-        (trainer, "vllm_generation", vllm, "vllm_importance_sampling_correction"),
-        (trainer, "ref_model", with_ia3, "only one plain LoRA"),
-    ]:
-        with monkeypatch.context() as changed:
-            changed.setattr(owner, name, value, raising=False)
-            with pytest.raises(NotImplementedError, match=message):
-                patch(trainer)
+    with monkeypatch.context() as changed:
+        changed.setattr(trainer, "ref_model", with_ia3)
+        with pytest.raises(NotImplementedError, match="only one plain LoRA"):
+            patch(trainer)
     assert trainer.model.forward is forward
 
     patch(trainer)
     with pytest.raises(RuntimeError, match="patched already"):
         patch(trainer)
-    for name in ("support_ids", "score_ids"):
-        with pytest.raises(NotImplementedError, match=name):
-            trainer.model(**batch(), fused_lm_head=True, **{name: torch.ones(4, 9, 2).long()})

@@ -61,7 +61,7 @@ def _reward(completion_ids, **_):
     return [float(sum(ids) % 5) for ids in completion_ids]
 
 
-def make_trainer(kind, folder, model=None, *, peft_config=None, data=None, **options):
+def make_trainer(kind, folder, model=None, *, peft_config=None, data=None, teacher=None, **options):
     """Two SGD steps of TRL's `kind` trainer. Its policy differs from its reference."""
     model = tiny_model() if model is None else model
     model.save_pretrained(folder / "model")  # TRL loads its reference from here
@@ -75,6 +75,9 @@ def make_trainer(kind, folder, model=None, *, peft_config=None, data=None, **opt
         arguments["reward_funcs"] = _reward
     if kind == "AsyncGRPO":
         arguments["reward_funcs"] = _reward
+    if kind == "Distillation":
+        defaults |= {"max_completion_length": 4}
+        arguments["teacher_model"] = teacher
     home = trl
     if kind in ("ORPO", "CPO"):
         home = importlib.import_module(f"trl.experimental.{kind.lower()}")

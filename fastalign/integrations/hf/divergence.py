@@ -86,7 +86,7 @@ def divergence_from(teacher: LazyLogits | TopK, **choices: Any) -> Measure:
 def moved(teacher: Any, device: torch.device) -> Any:
     """A `LazyLogits` or a `TopK`, on the device of the student's head."""
     if isinstance(teacher, TopK):
-        return TopK(teacher.ids.to(device), teacher.logprobs.to(device))
+        return teacher.to(device)
     return changed(teacher, hidden=lambda x: x.to(device), head=lambda x: x.to(device))
 
 

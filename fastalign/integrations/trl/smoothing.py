@@ -27,7 +27,7 @@ def smooth_in_the_head(trainer: Any, kind: type, fused: Fused) -> AbstractContex
     check_stock_methods(trainer, kind, ("compute_loss",), "hf.token_stats", " and label smoothing")
     if not type(trainer.label_smoother).__module__.startswith("transformers."):
         raise NotImplementedError(
-            "This SFTTrainer has its own label_smoother, which needs the logits. Leave it unpatched."
+            "This SFTTrainer has its own label_smoother, which needs logits. Leave it unpatched."
         )
     stock = trainer.compute_loss
 

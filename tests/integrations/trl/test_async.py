@@ -33,9 +33,7 @@ def worker(truncates, centres):
         ids = np.concatenate([np.arange(5, 9) + row // 2, random.integers(3, 90, 2 + row % 3)])
         likeliest = (ids[:, None] + np.array([0, 4, 9, 2]))[:, : 4 * centres]
         counts = (np.arange(len(ids)) >= 4) * (3 + np.arange(len(ids)) % 2) * truncates
-        sets = [
-            token + np.array([9, 0, 4, 7])[:count] for token, count in zip(ids, counts, strict=True)
-        ]
+        sets = (ids[:, None] + np.array([9, 0, 4, 7]))[np.arange(4) < counts[:, None]]
         logprobs = np.array([-1.5, -2.0, -2.5, -np.inf if truncates else -3.0])[: 4 * centres]
         sample = module.RolloutSample(
             prompt=[],
@@ -43,7 +41,7 @@ def worker(truncates, centres):
             input_ids=ids,
             completion_mask=np.arange(len(ids)) >= 4,
             old_log_probs=np.full(len(ids), -1.5 if truncates else -6.0),
-            sampling_mask=np.concatenate(sets),
+            sampling_mask=sets,
             sampling_mask_counts=counts,
             sampler_ids=likeliest,
             sampler_log_probs=np.tile(logprobs, (len(ids), 1)),
@@ -67,7 +65,8 @@ def build(tmp_path, monkeypatch):
     monkeypatch.setattr(module.AsyncGRPOTrainer, "_sync_weight", lambda _: None)
 
     def make(truncates=False, centres=False):
-        monkeypatch.setattr(module, "AsyncRolloutWorker", lambda **_: worker(truncates, centres))
+        rollouts = worker(truncates, centres)
+        monkeypatch.setattr(module, "AsyncRolloutWorker", MagicMock(return_value=rollouts))
         options = {"score_centering": centres, "top_k": 4 * truncates, "temperature": 1.5}
         return make_trainer("AsyncGRPO", tmp_path, token_budget=24, **options)
 

@@ -103,7 +103,8 @@ def train(trainer):
     trainer.train()
     changes = {name: p.detach() - before[name] for name, p in trainer.model.named_parameters()}
     steps = trainer.state.log_history[:-1]
-    return changes, [{name: x for name, x in step.items() if "time" not in name} for step in steps]
+    kept = [{name: x for name, x in step.items() if x is not None} for step in steps]
+    return changes, [{name: x for name, x in step.items() if "time" not in name} for step in kept]
 
 
 def assert_same_training(got, expected, apart_from=()):

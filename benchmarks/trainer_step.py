@@ -1,4 +1,4 @@
-"""A whole training step of TRL's DPO and GRPO trainers on real data, stock and patched.
+"""A whole training step of TRL's DPO, GRPO and distillation trainers on real data, stock and patched.
 
 python -m benchmarks.trainer_step --data FOLDER [--steps N] [--output FILE]
 python -m benchmarks.trainer_step --publish
@@ -26,6 +26,7 @@ from benchmarks.publish import DOCS, FOLDER
 
 PAGE, RESULTS = DOCS / "trl.md", FOLDER / "trainer_step.json"
 FILES = {"dpo": texts.FILES["chat"], "grpo": "gsm8k_model_solutions_200.jsonl"}
+FILES["distill"] = FILES["grpo"]
 PAIRS, QUESTIONS, GROUP = 4, 2, 4
 
 _KEPT = ("loss", "grad_norm", "fastalign/")
@@ -122,6 +123,46 @@ def grpo_trainer(
     )
 
 
+def distill_trainer(model: Any, tokenizer: Any, data: Path, size: int, **common: Any) -> Any:
+    """The larger model teaches, on each question's own solution in place of a generated one."""
+    from datasets import Dataset
+    from trl import DistillationConfig, DistillationTrainer
+
+    solutions = {f"What is {n} + 0?\n": f"{n}" for n in range(QUESTIONS)}
+    for line in (data / FILES["distill"]).read_text(encoding="utf-8").splitlines():
+        row = json.loads(line)
+        solutions[_prompt(tokenizer, row["question"])] = row["ground_truth"]
+    replies = {
+        tuple(tokenizer(prompt).input_ids): tokenizer(reply + tokenizer.eos_token).input_ids
+        for prompt, reply in solutions.items()
+    }
+    config = DistillationConfig(
+        per_device_train_batch_size=size,
+        gradient_accumulation_steps=QUESTIONS // size,
+        shuffle_dataset=False,
+        pad_to_multiple_of=None,
+        **common,
+    )
+    teacher, _ = real_model.load(torch.float32, str(model.device), real_model.LARGER_MODEL)
+    trainer = DistillationTrainer(
+        model,
+        teacher,
+        config,
+        train_dataset=Dataset.from_dict({"prompt": list(solutions)}),
+        processing_class=tokenizer,
+    )
+    trainer._generate_single_turn = lambda prompts, *_, **__: [replies[tuple(x)] for x in prompts]
+    return trainer
+
+
+# How to build each task's trainer, and the rows or pairs of its micro-batch.
+TASKS: dict[str, tuple[Any, int]] = {
+    "dpo": (dpo_trainer, PAIRS),
+    "grpo": (grpo_trainer, GROUP),
+    "distill": (distill_trainer, QUESTIONS),
+}
+
+
 def measure(task: str, setting: Setting, data: Path, steps: int, device: str, name: str) -> Record:
     """The timed steps follow one on a toy batch, which pays for what happens only once."""
     from transformers import PrinterCallback, TrainerCallback
@@ -144,12 +185,12 @@ def measure(task: str, setting: Setting, data: Path, steps: int, device: str, na
     model, tokenizer = real_model.load(torch.float32, device, name)
     model.model.layers[0].mlp.register_forward_pre_hook(count)
     with tempfile.TemporaryDirectory() as folder:
-        build: Any = dpo_trainer if task == "dpo" else grpo_trainer
+        build, size = TASKS[task]
         trainer = build(
             model,
             tokenizer,
             data,
-            1 if setting.lean else PAIRS if task == "dpo" else GROUP,
+            1 if setting.lean else size,
             output_dir=folder,
             max_steps=steps + 1,
             learning_rate=1e-5,
@@ -168,7 +209,8 @@ def measure(task: str, setting: Setting, data: Path, steps: int, device: str, na
         if setting.options is not None:
             trl.patch(trainer, **setting.options)
         # The name only decides whether TRL's head gathers the live rows first.
-        live_rows = mock.patch("trl.trainer.utils._use_triton", return_value=True)
+        home = "distillation_trainer" if task == "distill" else "utils"
+        live_rows = mock.patch(f"trl.trainer.{home}._use_triton", return_value=True)
         with live_rows if setting.lean else nullcontext():
             trainer.train()
     logs = trainer.state.log_history[1:-1]
@@ -215,7 +257,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--data", type=Path, help=f"the folder of {' and '.join(FILES.values())}")
+    parser.add_argument("--data", type=Path, help=f"the folder of {FILES['dpo']} and {FILES['grpo']}")
     parser.add_argument("--tasks", nargs="+", choices=FILES, default=list(FILES))
     parser.add_argument("--steps", type=int, default=3, help="timed steps of each run")
     parser.add_argument("--model", default=real_model.MODEL, help="of Llama's layout")
@@ -238,6 +280,8 @@ def main() -> None:
     results: dict[str, dict[str, Record]] = {task: {} for task in options.tasks}
     for task, runs in results.items():
         for name, setting in SETTINGS.items():
+            if task == "distill" and "grad_noise" in (setting.options or ()):
+                continue
             runs[name] = measure(
                 task, setting, options.data, options.steps, options.device, options.model
             )

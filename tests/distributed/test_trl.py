@@ -4,6 +4,7 @@ import pytest
 
 from fastalign.integrations.trl import ScoreBeta, patch
 from tests.distributed.test_wrappers import MODELS, full, global_batch, shard, share_of
+from tests.integrations.divergences import own_divergence
 from tests.integrations.models import (
     assert_same_gradients,
     gradients,
@@ -32,6 +33,22 @@ def trainers(folder):
         return make_trainer("Distillation", folder / name, teacher=teachers, data=data)
 
     assert_same_training(train(patch(distiller("taught"))), train(distiller("taught by TRL")))
+
+    # And with both models under FSDP2.
+    student, teacher, inputs = tiny_model(), tiny_model("phi", seed=1), global_batch(0)
+    trainer = patch(make_trainer("Distillation", folder / "sharded", student, teacher=teacher))
+    own = own_divergence(student, teacher, "reverse_kl", **inputs)
+    expected = gradients(student, own.sum())
+    student.zero_grad()
+    shard(student, "head"), shard(teacher, "head")
+    mine, size = share_of(inputs)
+    parts = {
+        f"{part}_{name}": mine[key][:, columns]
+        for part, columns in (("prompt", slice(3)), ("completion", slice(3, None)))
+        for name, key in (("ids", "input_ids"), ("mask", "attention_mask"))
+    }
+    got = gradients(student, trainer.compute_loss(student, parts, num_items_in_batch=1 / size))
+    assert_same_gradients({name: full(x) for name, x in got.items()}, expected)
 
     # Under FSDP2 with the head as its own unit.
     for kind in ("biased", "saved head"):

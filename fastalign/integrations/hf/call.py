@@ -33,6 +33,7 @@ _REFUSED = {
 class ModelCall:
     """A forward of `model` that is ready to run. Making it runs the probes that are still due."""
 
+    @torch.compiler.disable
     def __init__(
         self, model: nn.Module, input_ids: Tensor | None, labels: Tensor, kwargs: dict[str, Any]
     ) -> None:
@@ -68,7 +69,6 @@ def _check_arguments(input_ids: Tensor | None, labels: Tensor, kwargs: dict[str,
         raise ValueError("input_ids is None and there are no inputs_embeds: give one of them")
 
 
-@torch.compiler.disable
 def _warn_of_unknown_keywords(
     model: nn.Module, language_model: nn.Module, kwargs: dict[str, Any]
 ) -> None:

@@ -109,7 +109,7 @@ def test_both_models_share_prefixes():
 
 
 def test_a_model_teaches_itself_from_other_inputs():
-    model, inputs = with_lora(tiny_model()), batch()
+    model, inputs = with_lora(tiny_model()).eval(), batch()
     hinted = inputs["input_ids"].index_fill(1, torch.tensor([1]), 95)
     with model.disable_adapter():
         p = own_distribution(model, **inputs | {"input_ids": hinted})

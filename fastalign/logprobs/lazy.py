@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -86,6 +86,17 @@ def with_adapter(
     """Gives a whole, frozen head one of `logprobs.adapters`, and the states that go with that."""
     logits._hidden, logits._adapter, logits._replaced = states, adapter, list(replaced)
     return logits
+
+
+def without_noise(source: Any) -> Any:
+    """`source` with no `grad_noise`, for a pass beside one whose backward is exact anyway."""
+    if not isinstance(source, LazyLogits) or source._numbers[2] == 0:
+        return source
+    exact = object.__new__(LazyLogits)
+    for name in LazyLogits.__slots__:
+        setattr(exact, name, getattr(source, name))
+    exact._numbers = [*source._numbers[:2], 0.0]
+    return exact
 
 
 def check_backward_options(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -33,22 +33,38 @@ class Batch:
 
     Args:
         policy, others: Every `Source` of the call, to tell whether an option would be ignored.
+        name: Of the argument that holds `policy`.
+        support: Restricts the log-probs of every source that is logits.
     """
 
-    def __init__(self, labels: Tensor, common: Common, policy: Source, **others: object) -> None:
-        self.targets = targets = parse_with_origins(labels, common, {"policy": policy, **others})
+    def __init__(
+        self,
+        labels: Tensor,
+        common: Common,
+        policy: Source,
+        *,
+        name: str = "policy",
+        support: Tensor | None = None,
+        **others: object,
+    ) -> None:
+        self.targets = targets = parse_with_origins(labels, common, {name: policy, **others})
         self.sequences = targets.sequences
-        self.device = labels.device
+        self.device, self._support = labels.device, support
         check_inplace(policy, targets)
         has_temperature = isinstance(targets.temperature, Tensor) or targets.temperature != 1
-        has_logits = any(self._is_logits(source) for source in (policy, *others.values()))
+        has_logits = any(self.is_logits(source) for source in (policy, *others.values()))
         origin = origin_of(policy)
         if origin is not None and origin[2] and has_logits and "shift" not in common:
-            warn("policy was made with shift=True. Pass it here too, for this call's logits.")
+            warn(f"{name} was made with shift=True. Pass it here too, for this call's logits.")
         if has_temperature and not has_logits:
             raise ValueError(
                 "temperature applies to logits, and this call has only log-probs. Pass it to the "
                 "call that computes them."
+            )
+        if support is not None and not has_logits:
+            raise ValueError(
+                "support applies to logits, and this call has only log-probs. Pass it to the call "
+                "that computes them."
             )
 
     def pair_count(self) -> int:
@@ -61,20 +77,29 @@ class Batch:
             )
         return count // 2
 
-    def stats(self, name: str, source: Source, outputs: Sequence[str] = ()) -> TokenStats:
-        """The log-probs of the argument called `name`, and the fields that `outputs` names."""
+    def stats(
+        self, name: str, source: Source, outputs: Mapping[str, str] | None = None
+    ) -> TokenStats:
+        """The log-probs of the argument called `name`, and more of its fields.
+
+        Args:
+            outputs: From each of those fields to the option that needs it.
+        """
+        outputs = outputs or {}
         if not isinstance(source, TokenStats):
-            if isinstance(source, LazyLogits) or self._is_logits(source):
-                fields = compute(name, source, self.targets, outputs, entropy_grad=True)
+            if self.is_logits(source):
+                fields = compute(
+                    name, source, self.targets, tuple(outputs), True, support=self._support
+                )
                 return TokenStats(self.sequences.or_nan(fields.pop("logprobs")), **fields)
             if name == "policy" and not self.targets.shift:
                 warn_of_lost_shift(self.per_token(name, source), self.sequences)
             source = TokenStats(source)
         fields = {}
-        for output in outputs:
+        for output, option in outputs.items():
             if getattr(source, output) is None:
                 raise ValueError(
-                    f"This loss needs the {output} of {name}. Pass logits, a LazyLogits, or "
+                    f"{option} needs the {output} of {name}. Pass logits, a LazyLogits, or "
                     f"token_stats(..., outputs=({output!r},))."
                 )
             fields[output] = self.per_token(f"{name}.{output}", getattr(source, output))
@@ -101,6 +126,22 @@ class Batch:
             )
         return self.sequences.masked(values.reshape(-1).to(accumulator_dtype(values.dtype)))
 
+    def constants(self, name: str, values: Tensor) -> tuple[Tensor, bool]:
+        """Flat values with no gradient, and whether there is one for each token."""
+        check_tensor(name, values, None, self.device)
+        if values.is_complex() or not (
+            self.holds_sums(values) or values.shape == self.sequences.shape
+        ):
+            raise ValueError(
+                f"{name} has shape {list(values.shape)} but labels has shape "
+                f"{list(self.sequences.shape)}; expected real values in the labels' shape, or one "
+                f"for each sequence: [{self.sequences.count}]."
+            )
+        values = values.detach() if values.is_floating_point() else values.float()
+        if self.holds_sums(values):
+            return values, False
+        return self.per_token(name, values), True
+
     def vector(self, name: str, values: Tensor, size: int, dtype: torch.dtype) -> Tensor:
         """Checks a real tensor with one value for each of `size` sequences or pairs."""
         check_tensor(name, values, None, self.device)
@@ -111,7 +152,8 @@ class Batch:
             )
         return values.to(dtype)
 
-    def _is_logits(self, source: object) -> bool:
+    def is_logits(self, source: object) -> bool:
+        """Whether `source` covers the vocabulary: logits or a `LazyLogits`."""
         if isinstance(source, Tensor):
             return source.ndim == len(self.sequences.shape) + 1
         return isinstance(source, LazyLogits)

@@ -38,11 +38,12 @@ def parse_with_origins(labels: Tensor, common: Common, sources: Mapping[str, obj
     if not origins:
         return parse_targets(labels, common)
 
-    scored, _, shift = origins.get("policy", (None, None, None))
+    policy = next(iter(sources))
+    scored, _, shift = origins.get(policy, (None, None, None))
     targets = parse_targets(labels, common, within=scored)
     sequences, valid = targets.sequences, targets.sequences.valid
     if shift is not None and common.get("shift", shift) != shift:
-        _refuse_other_shift(labels, common, shift)
+        _refuse_other_shift(policy, labels, common, shift)
     for name, (live, offsets, _) in origins.items():
         covered = require(
             (live.reshape(-1) >= sequences.live).all(),
@@ -61,9 +62,9 @@ def parse_with_origins(labels: Tensor, common: Common, sources: Mapping[str, obj
     return targets
 
 
-def _refuse_other_shift(labels: Tensor, common: Common, shift: bool) -> None:
+def _refuse_other_shift(name: str, labels: Tensor, common: Common, shift: bool) -> None:
     message = (
-        f"policy was made with shift={shift}, and this loss has shift={not shift}. A loss cannot "
+        f"{name} was made with shift={shift}, and this loss has shift={not shift}. A loss cannot "
         "shift finished log-probs: give shift to the call that computes them."
     )
     plain, shifted = (parse_targets(labels, {**common, "shift": x}).ids for x in (False, True))

@@ -9,9 +9,9 @@ from typing_extensions import Unpack
 
 from fastalign.arguments import check_choice
 from fastalign.logprobs.targets import Common
+from fastalign.losses.common.aggregation import AGGREGATIONS
 from fastalign.losses.common.batch import Batch, LossOutput, Source, check_normalizer
 from fastalign.losses.policy.rollouts import (
-    AGGREGATIONS,
     LEVELS,
     Objective,
     check_regularizers,
@@ -43,6 +43,7 @@ def grpo_loss(
     vespo_k: tuple[float, float] | None = None,
     vespo_lambda: tuple[float, float] | None = None,
     normalizer: float | Tensor | None = None,
+    support: Tensor | None = None,
     **common: Unpack[Common],
 ) -> LossOutput:
     """GRPO (arXiv 2402.03300) and its variants.
@@ -63,7 +64,8 @@ def grpo_loss(
         epsilon_high: `epsilon` by default. For "cispo" it is the cap on `ρ`, 5 by default.
         dual_clip: Caps `ρ` where the advantage is negative; above 1.
         kl_coef: The weight of the KL term.
-        kl_estimator: "k1", "k2" or "k3".
+        kl_estimator: "k1", "k2" or "k3" from the sampled token, or "exact" for the sum over the
+            vocabulary, which needs logits or a `LazyLogits` as both `policy` and `reference`.
         kl_ratio_correction: Multiplies the KL term by the token's `ρ`, as TRL does by default.
         entropy_coef: The weight of the entropy bonus.
         level: "token", or "sequence" for one ratio from the sequence's mean log-ratio.
@@ -73,6 +75,8 @@ def grpo_loss(
         vespo_k, vespo_lambda: Likewise; (2, 3) and (3, 2) by default.
         normalizer: Replaces the denominator: the number of live tokens, of sequences, or for
             "dr_grpo" `B × T`.
+        support: `[B, T, K]`: the ids that a top-k or top-p sampler could draw, padded with −1.
+            The log-probs of every source that is logits or a `LazyLogits` are normalized over them.
         **common: As in `token_logprobs`.
 
     Returns:
@@ -97,12 +101,12 @@ def grpo_loss(
         _check_options(loss_type, given),
         level or kind.level,
         aggregation or kind.aggregation,
-        check_regularizers(reference, kl_coef, kl_estimator, kl_ratio_correction, entropy_coef),
+        check_regularizers(reference, kl_coef, kl_estimator, kl_ratio_correction, entropy_coef, support),
     )
     check_normalizer(normalizer)
-    batch = Batch(labels, common, policy, old_logprobs=old_logprobs, reference=reference)
-    rollouts = read_rollouts(batch, objective, policy, advantages, old_logprobs, reference, weights)
-    return policy_loss(batch, rollouts, objective, normalizer, old_logprobs)
+    batch = Batch(labels, common, policy, support=support, old_logprobs=old_logprobs, reference=reference)
+    rollouts, kl = read_rollouts(batch, objective, policy, advantages, old_logprobs, reference, weights)
+    return policy_loss(batch, rollouts, kl, objective, normalizer, old_logprobs)
 
 
 def _check_options(loss_type: str, given: dict[str, Any]) -> dict[str, Any]:

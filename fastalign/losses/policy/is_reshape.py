@@ -13,9 +13,9 @@ from typing_extensions import Unpack
 from fastalign.arguments import check_choice, check_number, check_tensor, log, readable
 from fastalign.backends.policy_epilogue import Rollouts
 from fastalign.logprobs.targets import Common
+from fastalign.losses.common.aggregation import AGGREGATIONS
 from fastalign.losses.common.batch import Batch, LossOutput, Source, check_normalizer
 from fastalign.losses.policy.rollouts import (
-    AGGREGATIONS,
     LEVELS,
     Objective,
     check_regularizers,
@@ -53,6 +53,7 @@ def is_reshape_loss(
     batch_log_weights: Tensor | None = None,
     process_group: ProcessGroup | None = None,
     normalizer: float | Tensor | None = None,
+    support: Tensor | None = None,
     **common: Unpack[Common],
 ) -> LossOutput:
     """Off-policy learning with a reshaped importance weight: `−sg(min(w, M)^γ) A log π`.
@@ -95,9 +96,9 @@ def is_reshape_loss(
     elif max_weight is not None:
         check_number("max_weight", max_weight, above=0)
     check_normalizer(normalizer)
-    extra = check_regularizers(reference, kl_coef, kl_estimator, kl_ratio_correction, entropy_coef)
+    extra = check_regularizers(reference, kl_coef, kl_estimator, kl_ratio_correction, entropy_coef, support)
     objective = Objective(RESHAPED, {}, "token" if level == "token" else "sum", aggregation, extra)
-    batch = Batch(labels, common, policy, old_logprobs=old_logprobs, reference=reference)
+    batch = Batch(labels, common, policy, support=support, old_logprobs=old_logprobs, reference=reference)
     fixed_gamma = _check_gamma(gamma, min_ess, batch.device)
     if batch_log_weights is not None:
         check_tensor("batch_log_weights", batch_log_weights, device=batch.device)
@@ -106,7 +107,7 @@ def is_reshape_loss(
                 f"batch_log_weights has shape {list(batch_log_weights.shape)}; expected a vector: "
                 "(logprobs - old_logprobs).sum(1) by sequence, or its live elements by token."
             )
-    rollouts = read_rollouts(batch, objective, policy, advantages, old_logprobs, reference, weights)
+    rollouts, kl = read_rollouts(batch, objective, policy, advantages, old_logprobs, reference, weights)
 
     assert rollouts.old is not None
     sequences, log_weights = batch.sequences, rollouts.policy.detach() - rollouts.old
@@ -144,7 +145,7 @@ def is_reshape_loss(
         objective = replace(objective, kind=REINFORCE)
     else:
         objective = replace(objective, options={"power": power, "log_cap": log_cap})
-    loss, metrics = policy_loss(batch, rollouts, objective, normalizer, old_logprobs)
+    loss, metrics = policy_loss(batch, rollouts, kl, objective, normalizer, old_logprobs)
     logs = metrics.pop("log_weights", one)
     if reshaped is None:
         reshaped = ratios.describe(

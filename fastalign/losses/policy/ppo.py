@@ -7,10 +7,10 @@ from typing_extensions import Unpack
 
 from fastalign.arguments import check_choice, check_number
 from fastalign.logprobs.targets import Common
+from fastalign.losses.common.aggregation import AGGREGATIONS, denominator
 from fastalign.losses.common.batch import Batch, LossOutput, Source, check_normalizer, divide
 from fastalign.losses.policy.grpo import grpo_loss
-from fastalign.losses.policy.rollouts import AGGREGATIONS, require_old_logprobs
-from fastalign.losses.policy.terms import denominator
+from fastalign.losses.policy.rollouts import require_old_logprobs
 from fastalign.objectives.policy import clipped_value
 
 
@@ -32,6 +32,7 @@ def ppo_loss(
     aggregation: str = "token_mean",
     weights: Tensor | None = None,
     normalizer: float | Tensor | None = None,
+    support: Tensor | None = None,
     **common: Unpack[Common],
 ) -> LossOutput:
     """PPO's policy loss (arXiv 1707.06347): `−min(ρ A, clip(ρ) A)`, with `ρ = π / π_old`.
@@ -58,6 +59,7 @@ def ppo_loss(
         aggregation=aggregation,
         weights=weights,
         normalizer=normalizer,
+        support=support,
         **common,
     )
 

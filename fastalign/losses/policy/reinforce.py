@@ -7,9 +7,9 @@ from typing_extensions import Unpack
 
 from fastalign.arguments import check_choice
 from fastalign.logprobs.targets import Common
+from fastalign.losses.common.aggregation import AGGREGATIONS
 from fastalign.losses.common.batch import Batch, LossOutput, Source, check_normalizer
 from fastalign.losses.policy.rollouts import (
-    AGGREGATIONS,
     Objective,
     check_regularizers,
     read_rollouts,
@@ -31,6 +31,7 @@ def reinforce_loss(
     aggregation: str = "token_mean",
     weights: Tensor | None = None,
     normalizer: float | Tensor | None = None,
+    support: Tensor | None = None,
     **common: Unpack[Common],
 ) -> LossOutput:
     """REINFORCE: `weight · −A log π + kl_coef · KL − entropy_coef · H` for each token.
@@ -44,8 +45,8 @@ def reinforce_loss(
     """
     check_choice("aggregation", aggregation, AGGREGATIONS)
     check_normalizer(normalizer)
-    extra = check_regularizers(reference, kl_coef, kl_estimator, kl_ratio_correction, entropy_coef)
+    extra = check_regularizers(reference, kl_coef, kl_estimator, kl_ratio_correction, entropy_coef, support)
     objective = Objective(REINFORCE, {}, "token", aggregation, extra)
-    batch = Batch(labels, common, policy, reference=reference)
-    rollouts = read_rollouts(batch, objective, policy, advantages, None, reference, weights)
-    return policy_loss(batch, rollouts, objective, normalizer, None)
+    batch = Batch(labels, common, policy, support=support, reference=reference)
+    rollouts, kl = read_rollouts(batch, objective, policy, advantages, None, reference, weights)
+    return policy_loss(batch, rollouts, kl, objective, normalizer, None)

@@ -10,13 +10,15 @@ from torch import Tensor
 
 from fastalign.arguments import check_choice, check_number, check_tensor, readable, warn
 from fastalign.backends.policy_epilogue import Rollouts
+from fastalign.logprobs.divergence import Options, over_vocabulary
+from fastalign.logprobs.lazy import without_noise
 from fastalign.logprobs.stats import TokenStats
+from fastalign.losses.common.aggregation import token_weights
 from fastalign.losses.common.batch import Batch, Source
 from fastalign.objectives.policy import KL_ESTIMATORS
 from fastalign.objectives.policy_types import PolicyType
 from fastalign.sequences import Sequences
 
-AGGREGATIONS = ("token_mean", "sequence_mean", "sequence_sum")
 LEVELS = ("token", "sequence")
 
 
@@ -53,16 +55,27 @@ def check_regularizers(
     kl_estimator: str,
     kl_ratio_correction: bool,
     entropy_coef: float,
+    support: Tensor | None,
 ) -> Regularizers:
     """Checks the keywords of the KL and entropy terms."""
     kl_coef = check_number("kl_coef", kl_coef, at_least=0)
-    check_choice("kl_estimator", kl_estimator, KL_ESTIMATORS)
+    check_choice("kl_estimator", kl_estimator, (*KL_ESTIMATORS, "exact"))
     if not isinstance(kl_ratio_correction, bool):
         raise TypeError(f"kl_ratio_correction is True or False, got {kl_ratio_correction!r}.")
     if reference is None and (kl_coef != 0 or kl_estimator != "k3" or kl_ratio_correction):
         raise ValueError(
             "kl_coef, kl_estimator and kl_ratio_correction would be ignored without a reference; "
             "pass reference=, or leave them out."
+        )
+    if kl_estimator == "exact" and kl_ratio_correction:
+        raise ValueError(
+            "kl_estimator='exact' sums over the vocabulary, so there is no sample for "
+            "kl_ratio_correction to correct; leave it out."
+        )
+    if kl_estimator == "exact" and support is not None:
+        raise ValueError(
+            "kl_estimator='exact' sums over the whole vocabulary, and would ignore support. Use "
+            "another estimator, or leave support out."
         )
     entropy_coef = check_number("entropy_coef", entropy_coef)
     return Regularizers(kl_coef, kl_estimator, kl_ratio_correction, entropy_coef)
@@ -85,18 +98,19 @@ def read_rollouts(
     old_logprobs: Source | None,
     reference: Source | None,
     weights: Tensor | None,
-) -> Rollouts:
-    """Checks and flattens the arrays. Only the log-probs and the entropy keep a gradient."""
+) -> tuple[Rollouts, Tensor | None]:
+    """Checks and flattens the arrays. Only the log-probs and the entropy keep a gradient.
+
+    Returns:
+        The arrays, and with `kl_estimator="exact"` each token's KL in place of their `reference`.
+    """
     extra = objective.regularizers
-    advantages, per_token_advantages = _constants(batch, "advantages", advantages)
-    varies = {"advantages": per_token_advantages, "weights": False}
-    if weights is not None:
-        weights, varies["weights"] = _constants(batch, "weights", weights)
-        weights = (
-            weights
-            if varies["weights"]
-            else batch.sequences.masked(batch.sequences.spread(weights))
-        )
+    advantages, per_token_advantages = batch.constants("advantages", advantages)
+    varies = {
+        "advantages": per_token_advantages,
+        "weights": weights is not None and not batch.holds_sums(weights),
+    }
+    weights = token_weights(batch, weights)
 
     if objective.level == "sequence" and "logprobs" not in objective.kind.reads:
         for name, values in (("advantages", advantages), ("weights", weights)):
@@ -105,16 +119,20 @@ def read_rollouts(
     uses_sum = objective.level != "token" and "token_log_ratio" not in objective.kind.reads
     old = _frozen(batch, "old_logprobs", old_logprobs, uses_sum and not extra.correct_kl)
     is_linear = extra.kl_estimator == "k1" and not extra.correct_kl
-    frozen = _frozen(batch, "reference", reference, is_linear)
+    is_exact = extra.kl_estimator == "exact"
+    frozen = None if is_exact else _frozen(batch, "reference", reference, is_linear)
+    if is_exact:
+        _require_logits(batch, policy=policy, reference=reference)
 
     has_entropy = isinstance(policy, TokenStats) and policy.entropy is not None
-    outputs = ("entropy",) if has_entropy or extra.entropy_coef != 0 else ()
-    stats = batch.stats("policy", policy, outputs)
+    outputs = {"entropy": "entropy_coef"} if has_entropy or extra.entropy_coef != 0 else {}
+    kl_trains = is_exact and extra.kl_coef != 0
+    stats = batch.stats("policy", without_noise(policy) if kl_trains else policy, outputs)
     logprobs, entropy, dtype = stats.logprobs, stats.entropy, stats.logprobs.dtype
     if entropy is not None:
         # Even a gradient of zeros would make the primitive's backward recompute its cache.
         entropy = (entropy if extra.entropy_coef != 0 else entropy.detach()).to(dtype)
-    return Rollouts(
+    rollouts = Rollouts(
         policy=logprobs,
         entropy=entropy,
         old=_per_token(batch, old, logprobs),
@@ -126,6 +144,25 @@ def read_rollouts(
         per_token_advantages=per_token_advantages,
         sequence_count=batch.sequences.count,
     )
+    return rollouts, _exact_kl(batch, policy, reference, kl_trains).to(dtype) if is_exact else None
+
+
+def _require_logits(batch: Batch, **sources: Source | None) -> None:
+    for name, source in sources.items():
+        if not batch.is_logits(source):
+            raise ValueError(
+                f"kl_estimator='exact' sums over the vocabulary, so {name} must be logits or a "
+                "LazyLogits. Log-probs and a TokenStats go with 'k1', 'k2' and 'k3'."
+            )
+
+
+def _exact_kl(batch: Batch, policy: Any, reference: Any, trains: bool) -> Tensor:
+    """`KL(π ‖ π_ref)`. It follows the log-probs' pass, so that they share the head's gradient."""
+    with torch.set_grad_enabled(trains and torch.is_grad_enabled()):
+        kl, _ = over_vocabulary(
+            policy, reference, batch.targets, Options("reverse_kl"), ("policy", "reference")
+        )
+    return kl
 
 
 def _warn_if_shared(name: str, values: Tensor | None, sequences: Sequences) -> None:
@@ -138,23 +175,6 @@ def _warn_if_shared(name: str, values: Tensor | None, sequences: Sequences) -> N
             f"With one ratio for a sequence, its tokens share one gradient: where {name} vary "
             "within it, only their mean acts. loss_type='gspo_token' keeps each on its own token."
         )
-
-
-def _constants(batch: Batch, name: str, values: Tensor) -> tuple[Tensor, bool]:
-    """Flat values with no gradient, and whether there is one for each token."""
-    check_tensor(name, values, None, batch.device)
-    if values.is_complex() or not (
-        batch.holds_sums(values) or values.shape == batch.sequences.shape
-    ):
-        raise ValueError(
-            f"{name} has shape {list(values.shape)} but labels has shape "
-            f"{list(batch.sequences.shape)}; expected real values in the labels' shape, or one for "
-            f"each sequence: [{batch.sequences.count}]."
-        )
-    values = values.detach() if values.is_floating_point() else values.float()
-    if batch.holds_sums(values):
-        return values, False
-    return batch.per_token(name, values), True
 
 
 def _frozen(

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fastalign.backends.policy_epilogue import PolicyEpilogue, PolicyTerm, Rollouts
+from fastalign.losses.common.aggregation import denominator
 from fastalign.losses.common.batch import Batch, LossOutput, divide
 from fastalign.losses.common.fused import can_fuse
 from fastalign.losses.policy.fused import FUSED, Terms, run_fused
@@ -17,15 +18,18 @@ from fastalign.objectives.policy_types import PolicyInputs
 def policy_loss(
     batch: Batch,
     rollouts: Rollouts,
+    exact_kl: Tensor | None,
     objective: Objective,
     normalizer: float | Tensor | None,
     old_logprobs: object,
 ) -> LossOutput:
-    """Applies `objective`. `old_logprobs` is the caller's own argument."""
-    fused = objective.kind.function in FUSED and can_fuse(batch, rollouts.policy, PolicyEpilogue)
-    total, terms, metrics, has_clips = (run_fused if fused else _run_plain)(
-        batch, rollouts, objective
-    )
+    """Applies `objective` to what `read_rollouts` gave. `old_logprobs` is the caller's own."""
+    # The epilogue knows only the estimators that need no more than the reference's log-probs.
+    has_kernel = objective.kind.function in FUSED and exact_kl is None
+    if has_kernel and can_fuse(batch, rollouts.policy, PolicyEpilogue):
+        total, terms, metrics, has_clips = run_fused(batch, rollouts, objective)
+    else:
+        total, terms, metrics, has_clips = _run_plain(batch, rollouts, exact_kl, objective)
     if terms.shape[1] == 0:
         terms = terms.new_zeros((terms.shape[0], 1))
     tokens = batch.sequences.live.sum()
@@ -33,7 +37,7 @@ def policy_loss(
     _, _, _, kl, entropy, drift, *clips = (terms.sum(1) / tokens.clamp(min=1)).unbind()
     metrics["policy_loss"] = divide(_without_entropy(terms, objective), count, None)
     metrics["num_tokens"] = tokens
-    if rollouts.reference is not None:
+    if rollouts.reference is not None or exact_kl is not None:
         metrics["kl"] = kl
     if rollouts.entropy is not None:
         metrics["entropy"] = entropy
@@ -44,15 +48,6 @@ def policy_loss(
     if has_clips:
         metrics.update(_clip_metrics(terms, clips, rollouts, objective))
     return LossOutput(divide(total, count, normalizer), metrics)
-
-
-def denominator(batch: Batch, aggregation: str, tokens: Tensor) -> int | Tensor:
-    """What `aggregation` divides by when there is no `normalizer`. `tokens` counts live ones."""
-    if aggregation == "token_mean":
-        return tokens
-    return batch.sequences.count * (
-        batch.sequences.longest() if aggregation == "padded_mean" else 1
-    )
 
 
 def _without_entropy(terms: Tensor, objective: Objective) -> Tensor:
@@ -88,7 +83,7 @@ def _clip_metrics(
     return metrics
 
 
-def _run_plain(batch: Batch, rollouts: Rollouts, objective: Objective) -> Terms:
+def _run_plain(batch: Batch, rollouts: Rollouts, exact_kl: Tensor | None, objective: Objective) -> Terms:
     sequences, extra = batch.sequences, objective.regularizers
     inputs = PolicyInputs(rollouts, sequences, objective.level)
     logprobs, log_ratio = inputs.logprobs, inputs.token_log_ratio
@@ -98,7 +93,9 @@ def _run_plain(batch: Batch, rollouts: Rollouts, objective: Objective) -> Terms:
 
     losses, zeros = surrogate, torch.zeros_like(logprobs)
     kl, entropy = zeros, zeros if rollouts.entropy is None else rollouts.entropy
-    if rollouts.reference is not None:
+    if exact_kl is not None:
+        kl = exact_kl
+    elif rollouts.reference is not None:
         kl = maths.kl(logprobs, rollouts.reference, extra.kl_estimator)
         kl = maths.corrected_kl(kl, log_ratio, extra.kl_estimator) if extra.correct_kl else kl
     if extra.kl_coef != 0:

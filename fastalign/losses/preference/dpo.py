@@ -99,7 +99,8 @@ def dpo_loss(
             "ld_alpha weights the reference token by token, but reference holds one sum for each "
             "sequence. Pass its per-token log-probs."
         )
-    stats = batch.stats("policy", policy, ("log_sum_sq_probs",) if use_weighting else ())
+    outputs = {"log_sum_sq_probs": "use_weighting"} if use_weighting else {}
+    stats = batch.stats("policy", policy, outputs)
 
     learns_beta = per_pair is not None and per_pair.requires_grad
     if (

@@ -7,6 +7,7 @@ from fastalign.logprobs.lazy import LazyLogits
 from fastalign.logprobs.stats import TokenStats, token_logprobs, token_stats
 from fastalign.logprobs.top_k import TopK
 from fastalign.losses.common.batch import LossOutput
+from fastalign.losses.distill import distill_loss
 from fastalign.losses.policy.grpo import grpo_loss
 from fastalign.losses.policy.is_reshape import is_reshape_loss
 from fastalign.losses.policy.ppo import ppo_loss, ppo_value_loss
@@ -29,6 +30,7 @@ __all__ = [
     "TopK",
     "adaptive_gamma",
     "cpo_loss",
+    "distill_loss",
     "dpo_loss",
     "grpo_loss",
     "is_reshape_loss",

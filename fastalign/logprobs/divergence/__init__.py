@@ -10,9 +10,11 @@ from typing_extensions import Unpack
 from fastalign.arguments import check_choice, check_number
 from fastalign.backends.divergence import Kind
 from fastalign.logprobs.divergence.ops import compare
+from fastalign.logprobs.divergence.top_k import TAILS, over_classes, read_classes, score_student
 from fastalign.logprobs.lazy import LazyLogits
-from fastalign.logprobs.stats import check_logits
+from fastalign.logprobs.stats import check_inplace, check_logits
 from fastalign.logprobs.targets import Common, Targets, parse_targets
+from fastalign.logprobs.top_k import TopK
 
 KINDS = {kind.name.lower(): int(kind) for kind in Kind}
 
@@ -22,26 +24,36 @@ class Options(NamedTuple):
 
     kind: str = "forward_kl"
     jsd_weight: float = 0.5
+    tail: str = "bucket"
 
 
-def check_options(kind: str, jsd_weight: float) -> Options:
-    """Raises for a value that is unknown, or that would be ignored."""
+def check_options(teacher: object, kind: str, jsd_weight: float, tail: str) -> Options:
+    """Raises for a teacher or a value that is unknown, and for a value that would be ignored."""
+    if not isinstance(teacher, (Tensor, LazyLogits, TopK)):
+        raise TypeError(
+            f"teacher must be logits, a LazyLogits or a TopK, got {type(teacher).__name__}. "
+            "token_stats(..., return_top_k=K).top_k is a TopK, and so is TopK(ids, logprobs)."
+        )
+    check_choice("tail", tail, TAILS)
+    if tail != "bucket" and not isinstance(teacher, TopK):
+        raise ValueError("A teacher with all of its logits has no tail; leave tail out.")
     check_choice("kind", kind, tuple(KINDS))
     jsd_weight = check_number("jsd_weight", jsd_weight, above=0, below=1)
     if kind != "jsd" and jsd_weight != 0.5:
         raise ValueError(
             f"kind={kind!r} would ignore jsd_weight; leave it out, or pass kind='jsd'."
         )
-    return Options(kind, jsd_weight)
+    return Options(kind, jsd_weight, tail)
 
 
 def token_divergence(
     student: Tensor | LazyLogits,
     labels: Tensor,
-    teacher: Tensor | LazyLogits,
+    teacher: Tensor | LazyLogits | TopK,
     *,
     kind: str = "forward_kl",
     jsd_weight: float = 0.5,
+    tail: str = "bucket",
     **common: Unpack[Common],
 ) -> Tensor:
     """How far the student's distribution `q` is from the teacher's `p`, at each live position.
@@ -49,16 +61,26 @@ def token_divergence(
     Args:
         student: Logits `[..., V]` with any strides, or a `LazyLogits`. It alone gets a gradient.
         labels: `[...]`, integers. They only say which positions are live.
-        teacher: Like `student`, with its own H, bias, scale and softcap.
+        teacher: Like `student`, with its own H, bias, scale and softcap. Or a `TopK`, which lines
+            up with the labels and is never shifted.
         kind: "forward_kl" for `KL(p ‖ q)`, "reverse_kl" for `KL(q ‖ p)`, or "jsd".
         jsd_weight: `b` in `b KL(p ‖ m) + (1 − b) KL(q ‖ m)`, with `m = b p + (1 − b) q`.
-        **common: As in `token_logprobs`. The temperature divides both sides' logits.
+        tail: For a `TopK`. "bucket" adds one class that holds each side's remaining mass, and
+            "renormalize" rescales both sides over the K ids.
+        **common: As in `token_logprobs`. The temperature divides both sides' logits. A `TopK` must
+            have been made at that temperature.
 
     Returns:
         The shape of `labels`, float32 (float64 for float64 input), 0 at ignored positions.
     """
-    options, targets = check_options(kind, jsd_weight), parse_targets(labels, common)
-    divergence, _ = over_vocabulary(student, teacher, targets, options)
+    options, targets = check_options(teacher, kind, jsd_weight, tail), parse_targets(labels, common)
+    if isinstance(teacher, TopK):
+        check_inplace(student, targets)
+        classes = read_classes(teacher, targets)
+        _, id_logprobs = score_student(student, classes, targets, walks=tail == "bucket")
+        divergence = over_classes(id_logprobs, classes, *options)
+    else:
+        divergence, _ = over_vocabulary(student, teacher, targets, options)
     return divergence.view(targets.sequences.shape).clone()
 
 

@@ -27,7 +27,11 @@ def token_weights(batch: Batch, weights: Tensor | None) -> Tensor | None:
 
 
 def aggregate(
-    batch: Batch, losses: Tensor, aggregation: str, tokens: Tensor, normalizer: float | Tensor | None
+    batch: Batch,
+    losses: Tensor,
+    aggregation: str,
+    tokens: Tensor,
+    normalizer: float | Tensor | None,
 ) -> Tensor:
     """Reduces flat `losses`, which are 0 where ignored."""
     total = (batch.sequences.mean(losses) if aggregation == "sequence_mean" else losses).sum()

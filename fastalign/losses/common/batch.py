@@ -51,12 +51,12 @@ class Batch:
         self.sequences = targets.sequences
         self.device, self._support = labels.device, support
         check_inplace(policy, targets)
-        has_temperature = isinstance(targets.temperature, Tensor) or targets.temperature != 1
+        self.has_temperature = isinstance(targets.temperature, Tensor) or targets.temperature != 1
         has_logits = any(self.is_logits(source) for source in (policy, *others.values()))
         origin = origin_of(policy)
         if origin is not None and origin[2] and has_logits and "shift" not in common:
             warn(f"{name} was made with shift=True. Pass it here too, for this call's logits.")
-        if has_temperature and not has_logits:
+        if self.has_temperature and not has_logits:
             raise ValueError(
                 "temperature applies to logits, and this call has only log-probs. Pass it to the "
                 "call that computes them."

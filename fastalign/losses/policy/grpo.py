@@ -101,11 +101,17 @@ def grpo_loss(
         _check_options(loss_type, given),
         level or kind.level,
         aggregation or kind.aggregation,
-        check_regularizers(reference, kl_coef, kl_estimator, kl_ratio_correction, entropy_coef, support),
+        check_regularizers(
+            reference, kl_coef, kl_estimator, kl_ratio_correction, entropy_coef, support
+        ),
     )
     check_normalizer(normalizer)
-    batch = Batch(labels, common, policy, support=support, old_logprobs=old_logprobs, reference=reference)
-    rollouts, kl = read_rollouts(batch, objective, policy, advantages, old_logprobs, reference, weights)
+    batch = Batch(
+        labels, common, policy, support=support, old_logprobs=old_logprobs, reference=reference
+    )
+    rollouts, kl = read_rollouts(
+        batch, objective, policy, advantages, old_logprobs, reference, weights
+    )
     return policy_loss(batch, rollouts, kl, objective, normalizer, old_logprobs)
 
 

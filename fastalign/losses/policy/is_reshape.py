@@ -96,9 +96,13 @@ def is_reshape_loss(
     elif max_weight is not None:
         check_number("max_weight", max_weight, above=0)
     check_normalizer(normalizer)
-    extra = check_regularizers(reference, kl_coef, kl_estimator, kl_ratio_correction, entropy_coef, support)
+    extra = check_regularizers(
+        reference, kl_coef, kl_estimator, kl_ratio_correction, entropy_coef, support
+    )
     objective = Objective(RESHAPED, {}, "token" if level == "token" else "sum", aggregation, extra)
-    batch = Batch(labels, common, policy, support=support, old_logprobs=old_logprobs, reference=reference)
+    batch = Batch(
+        labels, common, policy, support=support, old_logprobs=old_logprobs, reference=reference
+    )
     fixed_gamma = _check_gamma(gamma, min_ess, batch.device)
     if batch_log_weights is not None:
         check_tensor("batch_log_weights", batch_log_weights, device=batch.device)
@@ -107,7 +111,9 @@ def is_reshape_loss(
                 f"batch_log_weights has shape {list(batch_log_weights.shape)}; expected a vector: "
                 "(logprobs - old_logprobs).sum(1) by sequence, or its live elements by token."
             )
-    rollouts, kl = read_rollouts(batch, objective, policy, advantages, old_logprobs, reference, weights)
+    rollouts, kl = read_rollouts(
+        batch, objective, policy, advantages, old_logprobs, reference, weights
+    )
 
     assert rollouts.old is not None
     sequences, log_weights = batch.sequences, rollouts.policy.detach() - rollouts.old

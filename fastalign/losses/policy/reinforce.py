@@ -45,7 +45,9 @@ def reinforce_loss(
     """
     check_choice("aggregation", aggregation, AGGREGATIONS)
     check_normalizer(normalizer)
-    extra = check_regularizers(reference, kl_coef, kl_estimator, kl_ratio_correction, entropy_coef, support)
+    extra = check_regularizers(
+        reference, kl_coef, kl_estimator, kl_ratio_correction, entropy_coef, support
+    )
     objective = Objective(REINFORCE, {}, "token", aggregation, extra)
     batch = Batch(labels, common, policy, support=support, reference=reference)
     rollouts, kl = read_rollouts(batch, objective, policy, advantages, None, reference, weights)

@@ -83,7 +83,9 @@ def _clip_metrics(
     return metrics
 
 
-def _run_plain(batch: Batch, rollouts: Rollouts, exact_kl: Tensor | None, objective: Objective) -> Terms:
+def _run_plain(
+    batch: Batch, rollouts: Rollouts, exact_kl: Tensor | None, objective: Objective
+) -> Terms:
     sequences, extra = batch.sequences, objective.regularizers
     inputs = PolicyInputs(rollouts, sequences, objective.level)
     logprobs, log_ratio = inputs.logprobs, inputs.token_log_ratio

@@ -9,7 +9,7 @@ from typing_extensions import Unpack
 
 from fastalign.arguments import check_choice, check_number, check_tensor
 from fastalign.backends.interface import accumulator_dtype
-from fastalign.logprobs.divergence import Options, check_options, over_vocabulary
+from fastalign.logprobs.divergence import Options, check_options, check_teacher, over_vocabulary
 from fastalign.logprobs.divergence.top_k import over_classes, read_classes, score_student
 from fastalign.logprobs.lazy import LazyLogits, without_noise
 from fastalign.logprobs.stats import TokenStats, compute
@@ -50,7 +50,8 @@ def distill_loss(
         The loss, `num_tokens`, and these unweighted means over tokens: `divergence` and, where they
         apply, `nll_loss`, `entropy` (the student's) and `top_k/{teacher,student}_mass`.
     """
-    options = check_options(teacher, kind, jsd_weight, tail)
+    options = check_options(kind, jsd_weight, tail)
+    check_teacher(teacher, tail)
     sft_weight = check_number("sft_weight", sft_weight, at_least=0)
     check_choice("aggregation", aggregation, AGGREGATIONS)
     check_normalizer(normalizer)

@@ -27,16 +27,20 @@ class Options(NamedTuple):
     tail: str = "bucket"
 
 
-def check_options(teacher: object, kind: str, jsd_weight: float, tail: str) -> Options:
-    """Raises for a teacher or a value that is unknown, and for a value that would be ignored."""
+def check_teacher(teacher: object, tail: str) -> None:
+    """Raises for what is no teacher, and for a `tail` that this teacher would ignore."""
     if not isinstance(teacher, (Tensor, LazyLogits, TopK)):
         raise TypeError(
             f"teacher must be logits, a LazyLogits or a TopK, got {type(teacher).__name__}. "
             "token_stats(..., return_top_k=K).top_k is a TopK, and so is TopK(ids, logprobs)."
         )
-    check_choice("tail", tail, TAILS)
     if tail != "bucket" and not isinstance(teacher, TopK):
-        raise ValueError("A teacher with all of its logits has no tail; leave tail out.")
+        raise ValueError("Only a TopK teacher has a tail; this one would ignore it. Leave it out.")
+
+
+def check_options(kind: str, jsd_weight: float, tail: str = "bucket") -> Options:
+    """Raises for a value that is unknown, or that would be ignored."""
+    check_choice("tail", tail, TAILS)
     check_choice("kind", kind, tuple(KINDS))
     jsd_weight = check_number("jsd_weight", jsd_weight, above=0, below=1)
     if kind != "jsd" and jsd_weight != 0.5:
@@ -73,7 +77,8 @@ def token_divergence(
     Returns:
         The shape of `labels`, float32 (float64 for float64 input), 0 at ignored positions.
     """
-    options, targets = check_options(teacher, kind, jsd_weight, tail), parse_targets(labels, common)
+    options, targets = check_options(kind, jsd_weight, tail), parse_targets(labels, common)
+    check_teacher(teacher, tail)
     if isinstance(teacher, TopK):
         check_inplace(student, targets)
         classes = read_classes(teacher, targets)

@@ -115,7 +115,11 @@ def over_classes(
         log_p, log_q = log_p.masked_fill(in_neither, 0), log_q.masked_fill(in_neither, 0)
         log_m = torch.logaddexp(log_p + log(jsd_weight), log_q + log(1 - jsd_weight))
         terms = jsd_weight * _kl_terms(log_p, log_m) + (1 - jsd_weight) * _kl_terms(log_q, log_m)
-    divergence = terms.sum(1).masked_fill(is_empty[:, 0], 0).to(id_logprobs.dtype)
+    divergence = terms.sum(1)
+    if tail == "bucket":
+        unresolved = _buckets_agree(log_p, log_q.detach(), id_logprobs.dtype)
+        divergence = divergence - torch.where(unresolved, terms[:, -1].detach(), 0)
+    divergence = divergence.masked_fill(is_empty[:, 0], 0).to(id_logprobs.dtype)
     if classes.valid is None:
         return divergence
     return divergence * torch.where(classes.valid, 1, torch.nan)
@@ -128,6 +132,17 @@ def _complete(logprobs: Tensor, tail: str) -> Tensor:
     # Not `logsumexp`, whose gradient is NaN for a student that rules out every id.
     bucket = (1 - logprobs.exp().sum(1, keepdim=True)).clamp(min=MIN_BUCKET)
     return torch.cat([logprobs, bucket.log()], 1)
+
+
+def _buckets_agree(log_p: Tensor, log_q: Tensor, dtype: torch.dtype) -> Tensor:
+    """`[N]`: whether the buckets differ by no more than the rounding of the student's log-probs.
+
+    That rounding all lands in the bucket. Where the bucket is as small, its term is noise of the
+    same size, which near agreement is more than the whole divergence. The likeliest id adds next to
+    none, since the primitive takes its log-prob from the other entries.
+    """
+    rounding = torch.finfo(dtype).eps * (2 - 64 * log_q[:, :-1].amax(1).expm1())
+    return (log_p[:, -1].exp() - log_q[:, -1].exp()).abs() < rounding
 
 
 def _kl_terms(log_a: Tensor, log_b: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ import fastalign as fa
 
 LABELS, GAINS = torch.tensor([[0, 1, 2], [2, -100, 1]]), torch.tensor([1.0, -0.5])
 OLD = torch.tensor([[-1.0, -1.5, -0.7], [-0.9, -1.0, -1.6]])
+TOP = fa.TopK(LABELS[..., None].clamp(min=0), OLD[..., None])
 
 
 def grpo(z, **options):
@@ -41,6 +42,10 @@ CALLS = {
     "head": lambda z, x: fa.sft_loss(
         fa.LazyLogits(z, OLD.T @ OLD, scale=x, softcap=9 * x), LABELS, temperature=x, normalizer=x
     ),
+    "distillation": lambda z, x: [
+        fa.sft_loss(z, LABELS, label_smoothing=x, z_loss=x),
+        fa.distill_loss(z, LABELS, TOP, kind="jsd", jsd_weight=x, sft_weight=x),
+    ],
     "dpo": lambda z, x: [
         dpo(z, beta=x, label_smoothing=x, ld_alpha=x),
         dpo(z, beta=fa.DynamicBeta(GAINS[:1], x, x, x), loss_type="robust", label_smoothing=x),

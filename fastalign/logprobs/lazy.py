@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -102,6 +102,17 @@ def changed(
         x if x is None else head(x) for x in (other._bias, other._adapter)
     )
     return other
+
+
+def without_noise(source: Any) -> Any:
+    """`source` with no `grad_noise`, for a pass beside one whose backward is exact anyway."""
+    if not isinstance(source, LazyLogits) or source._numbers[2] == 0:
+        return source
+    exact = object.__new__(LazyLogits)
+    for name in LazyLogits.__slots__:
+        setattr(exact, name, getattr(source, name))
+    exact._numbers = [*source._numbers[:2], 0.0]
+    return exact
 
 
 def check_backward_options(

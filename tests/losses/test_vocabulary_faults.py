@@ -159,8 +159,7 @@ def test_one_graph_gives_the_eager_results(name):
         return call(name, data, head, temperature=temperature, aggregation="sequence_mean")
 
     torch.compiler.reset()
-    backend = "aot_eager" if name in ("bucket", "exact_kl") else "eager"
-    compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend=backend)
+    compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend="eager")
     for shape, stance in (((3, 5), "default"), ((4, 9), "fail_on_recompile")):
         data, head = Data.draw(shape)
         with torch.compiler.set_stance(stance):

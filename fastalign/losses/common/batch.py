@@ -87,7 +87,7 @@ class Batch:
         """
         outputs = outputs or {}
         if not isinstance(source, TokenStats):
-            if self.is_logits(source):
+            if isinstance(source, LazyLogits) or self.is_logits(source):
                 fields = compute(
                     name, source, self.targets, tuple(outputs), True, support=self._support
                 )

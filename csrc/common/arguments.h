@@ -54,6 +54,19 @@ struct Squares {
   int64_t stride = 0;
 };
 
+// `width` columns for each token, and the gradient's value at each.
+struct Entries {
+  const int64_t* ids;
+  const float* values;
+  int64_t width;
+};
+
+struct Bags {
+  const int64_t* indices;
+  const float* weights;
+  const int64_t* offsets;
+};
+
 struct Cache {
   Matrix values;
   float* maxima;

@@ -100,6 +100,28 @@ inline Stats stats(py::handle object) {
           pointer<float>(FASTALIGN_GET(object, details)), numel(FASTALIGN_GET(object, logprobs))};
 }
 
+inline Incoming incoming(py::handle object) {
+  return {pointer<const float>(FASTALIGN_GET(object, grad_logprobs)),
+          pointer<const float>(FASTALIGN_GET(object, grad_entropy)),
+          pointer<const float>(FASTALIGN_GET(object, grad_normalizer)),
+          pointer<const float>(FASTALIGN_GET(object, grad_total))};
+}
+
+// The second dimension of a tensor.
+inline int64_t width(py::handle tensor) { return integer(FASTALIGN_GET(tensor, shape), 1); }
+
+inline Entries entries(py::handle object) {
+  const py::object ids = FASTALIGN_GET(object, ids);
+  return {pointer<const int64_t>(ids), pointer<const float>(FASTALIGN_GET(object, values)),
+          width(ids)};
+}
+
+inline Bags bags(py::handle object) {
+  return {pointer<const int64_t>(FASTALIGN_GET(object, indices)),
+          pointer<const float>(FASTALIGN_GET(object, weights)),
+          pointer<const int64_t>(FASTALIGN_GET(object, offsets))};
+}
+
 inline Rows rows(py::handle object) {
   return {matrix(FASTALIGN_GET(object, hidden)),
           pointer<const int64_t>(FASTALIGN_GET(object, targets)),

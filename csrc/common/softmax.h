@@ -147,24 +147,47 @@ enum CoefficientRow {
   kBase,
   kPerLog,
   kTargetGradient,
+  kConstant,
   kCoefficientRows
 };
 
 // With log p = (z - max) - log_sum, the target's gradient is `target`, and any other column's is
-// p * (base + per_log * log p).
+// p * (base + per_log * log p) + constant.
 struct Coefficients {
-  float max, log_sum, base, per_log, target;
+  float max, log_sum, base, per_log, target, constant;
+};
+
+// The gradients of the results. Each but the first may be null.
+struct Incoming {
+  const float *logprobs, *entropy = nullptr, *normalizer = nullptr, *total = nullptr;
+
+  static FASTALIGN_INLINE float at(const float* array, int64_t token) {
+    return array ? array[token] : 0;
+  }
+
+  FASTALIGN_INLINE bool is_nonzero(int64_t token) const {
+    return logprobs[token] != 0 || at(entropy, token) != 0 || at(normalizer, token) != 0 ||
+           at(total, token) != 0;
+  }
 };
 
 // `chain` is the derivative of z by the raw logit.
-FASTALIGN_INLINE Coefficients coefficients(const Stats& stats, int64_t token, float grad_logprob,
-                                           float grad_entropy, float chain) {
+FASTALIGN_INLINE Coefficients coefficients(const Stats& stats, const Incoming& incoming,
+                                           int64_t token, float chain) {
   const float logprob = stats.logprobs[token], entropy = stats.entropy[token];
-  const float floored = at_least(logprob, kFloor);
-  const float target =
-      -grad_logprob * expm1f(logprob) - grad_entropy * expf(floored) * (floored + entropy);
-  return {stats.detail(kDetailMax, token), stats.detail(kLogSum, token),
-          -(grad_logprob + grad_entropy * entropy) * chain, -grad_entropy * chain, target * chain};
+  const float by_logprob = incoming.logprobs[token], floored = at_least(logprob, kFloor);
+  const float by_entropy = Incoming::at(incoming.entropy, token), p = expf(floored);
+  const float by_normalizer = Incoming::at(incoming.normalizer, token);
+  const float constant = Incoming::at(incoming.total, token);
+  const float base = (by_normalizer - by_logprob) - by_entropy * entropy;
+  const float target = -by_logprob * expm1f(logprob) - by_entropy * p * (floored + entropy) +
+                       (by_normalizer * p + constant);
+  return {stats.detail(kDetailMax, token),
+          stats.detail(kLogSum, token),
+          base * chain,
+          -by_entropy * chain,
+          target * chain,
+          constant * chain};
 }
 
 }  // namespace fastalign

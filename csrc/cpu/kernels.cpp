@@ -9,13 +9,20 @@
 #include "epilogues.h"
 #include "logits.h"
 #include "slabs.h"
+#include "sparse.h"
 #include "transpose.h"
 
 namespace fastalign::cpu {
 
 extern const Kernels FASTALIGN_KERNELS;
-const Kernels FASTALIGN_KERNELS = {
-    logits_forward,      logits_backward, new_slab_kernels, new_divergence_kernels,
-    preference_epilogue, policy_epilogue, transpose};
+const Kernels FASTALIGN_KERNELS = {logits_forward,
+                                   logits_backward,
+                                   new_slab_kernels,
+                                   new_divergence_kernels,
+                                   preference_epilogue,
+                                   policy_epilogue,
+                                   dot_rows,
+                                   sum_bags,
+                                   transpose};
 
 }  // namespace fastalign::cpu

@@ -28,6 +28,7 @@ class SlabKernels {
                        const Squares& squares = {}) = 0;
   virtual void gradient(const Slab& slab, const float* coefficients, const Cache& cache,
                         const int64_t* slots, int64_t cached) = 0;
+  virtual void overwrite(int64_t start, const Entries& entries) = 0;
   // Where `gradient` leaves G[c, n], for a caller that multiplies it itself.
   virtual Matrix gradient_rows() const = 0;
   virtual void add_hidden_grad(const Slab& slab, float* out) = 0;
@@ -50,14 +51,17 @@ class DivergenceKernels {
 
 struct Kernels {
   void (*logits_forward)(const Logits&, bool extras, const Stats& out, int threads);
-  void (*logits_backward)(const Logits&, const Stats&, const float* grad_logprobs,
-                          const float* grad_entropy, const Tensor3& out, int threads);
+  void (*logits_backward)(const Logits&, const Stats&, const Incoming&, const Tensor3& out,
+                          int threads);
   // Without `multiplies`, `add_hidden_grad` may not be called, and `gradient` has less to write.
   SlabKernels* (*new_slab_kernels)(const Rows&, int threads, Caches, bool multiplies);
   DivergenceKernels* (*new_divergence_kernels)(const divergence::Comparison&, int threads, Caches);
   void (*preference_epilogue)(const Pairs&, const PreferenceOptions&, float* terms,
                               float* derivative, int threads);
   void (*policy_epilogue)(const Rollouts&, const PolicyOptions&, const PolicyResults&, int threads);
+  void (*dot_rows)(const Matrix& left, const Matrix& table, const int64_t* ids, int64_t width,
+                   float* out, int threads);
+  void (*sum_bags)(const Matrix& table, const Bags&, const Matrix& out, int threads);
   void (*transpose)(const Matrix& source, const Matrix& out, int threads);
 };
 

@@ -105,7 +105,8 @@ void logits_forward(const Logits& logits, bool extras, const Stats& out, int thr
 template <class T>
 void row_gradient(const T* row, int64_t stride, T* to, int64_t to_stride, int64_t columns,
                   int64_t target, float scale, const Coefficients& c) {
-  const VecCoefficients lanes = {splat(c.max), splat(c.log_sum), splat(c.base), splat(c.per_log)};
+  const VecCoefficients lanes = {splat(c.max), splat(c.log_sum), splat(c.base), splat(c.per_log),
+                                 splat(c.constant)};
   int64_t i = 0;
   for (; stride == 1 && to_stride == 1 && i + kLanes <= columns; i += kLanes) {
     prefetch(row, kReadAheadBytes + i * sizeof(T));
@@ -118,8 +119,8 @@ void row_gradient(const T* row, int64_t stride, T* to, int64_t to_stride, int64_
   if (0 <= target && target < columns) store(to + target * to_stride, splat(c.target), 1);
 }
 
-void logits_backward(const Logits& logits, const Stats& stats, const float* grad_logprobs,
-                     const float* grad_entropy, const Tensor3& out, int threads) {
+void logits_backward(const Logits& logits, const Stats& stats, const Incoming& incoming,
+                     const Tensor3& out, int threads) {
   const Tensor3& values = logits.values;
   const int64_t rows = values.rows(), columns = values.columns;
   with_type(values.data, values.dtype, [&]<class T>(T* data) {
@@ -127,13 +128,11 @@ void logits_backward(const Logits& logits, const Stats& stats, const float* grad
       T* to = static_cast<T*>(out.data) + out.row_offset(row);
       const int64_t position = row + logits.shift;
       const bool live = position < rows && logits.targets[position] != kIgnored;
-      const float by_logprob = live ? grad_logprobs[position] : 0;
-      const float by_entropy = live && grad_entropy ? grad_entropy[position] : 0;
-      if (by_logprob != 0 || by_entropy != 0) {
+      if (live && incoming.is_nonzero(position)) {
         const float scale = inverse_temperature(logits, position);
         row_gradient(data + values.row_offset(row), values.column_stride, to, out.column_stride,
                      columns, logits.targets[position], scale,
-                     coefficients(stats, position, by_logprob, by_entropy, scale));
+                     coefficients(stats, incoming, position, scale));
       } else if (out.column_stride == 1) {
         memset(to, 0, columns * sizeof(T));
       } else {

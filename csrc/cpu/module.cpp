@@ -51,6 +51,10 @@ void bind_slab_kernels(py::module_& module) {
                  stored, pointer<int64_t>(slots),
                  slots.is_none() ? stored.tokens() : python::numel(slots));
            })
+      .def("overwrite",
+           [](Self self, int64_t start, py::handle entries) {
+             run(&SlabKernels::overwrite, self, start, python::entries(entries));
+           })
       .def("gradient_rows",
            [](Self self) {
              const Matrix rows = self->gradient_rows();
@@ -105,11 +109,10 @@ void bind_kernels(py::module_& module) {
              run(self.logits_forward, python::logits(logits), extras, python::stats(out), threads);
            })
       .def("logits_backward",
-           [](Self self, py::handle logits, py::handle stats, py::handle grad_logprobs,
-              py::handle grad_entropy, py::handle out, int threads) {
+           [](Self self, py::handle logits, py::handle stats, py::handle incoming, py::handle out,
+              int threads) {
              run(self.logits_backward, python::logits(logits), python::stats(stats),
-                 pointer<float>(grad_logprobs), pointer<float>(grad_entropy), python::tensor3(out),
-                 threads);
+                 python::incoming(incoming), python::tensor3(out), threads);
            })
       .def(
           "slab_kernels",
@@ -127,6 +130,17 @@ void bind_kernels(py::module_& module) {
                                                {own_cache, shared_cache});
           },
           py::return_value_policy::take_ownership, py::keep_alive<0, 2>())
+      .def("dot_rows",
+           [](Self self, py::handle left, py::handle table, py::handle ids, py::handle out,
+              int threads) {
+             run(self.dot_rows, python::matrix(left), python::matrix(table), pointer<int64_t>(ids),
+                 python::width(ids), pointer<float>(out), threads);
+           })
+      .def("sum_bags",
+           [](Self self, py::handle table, py::handle bags, py::handle out, int threads) {
+             run(self.sum_bags, python::matrix(table), python::bags(bags), python::matrix(out),
+                 threads);
+           })
       .def("transpose",
            [](Self self, py::handle source, py::handle out, int threads) {
              run(self.transpose, python::matrix(source), python::matrix(out), threads);
@@ -162,16 +176,15 @@ void bind_per_token(py::module_& module) {
     }
     run(initial_moments, pointer<float>(moments), count);
   });
-  module.def("active", [](py::handle targets, py::handle grad_logprobs, py::handle grad_entropy,
-                          py::handle active, py::handle count) {
-    run(find_active, pointer<int64_t>(targets), pointer<float>(grad_logprobs),
-        pointer<float>(grad_entropy), python::numel(active), pointer<bool>(active),
-        pointer<int64_t>(count));
-  });
-  module.def("coefficients", [](py::handle rows, py::handle stats, py::handle grad_logprobs,
-                                py::handle grad_entropy, py::handle positions, py::handle out) {
-    run(row_coefficients, python::rows(rows), python::stats(stats), pointer<float>(grad_logprobs),
-        pointer<float>(grad_entropy), pointer<int64_t>(positions), pointer<float>(out));
+  module.def("active",
+             [](py::handle targets, py::handle incoming, py::handle active, py::handle count) {
+               run(find_active, pointer<int64_t>(targets), python::incoming(incoming),
+                   python::numel(active), pointer<bool>(active), pointer<int64_t>(count));
+             });
+  module.def("coefficients", [](py::handle rows, py::handle stats, py::handle incoming,
+                                py::handle positions, py::handle out) {
+    run(row_coefficients, python::rows(rows), python::stats(stats), python::incoming(incoming),
+        pointer<int64_t>(positions), pointer<float>(out));
   });
   module.def("average_pairs",
              [](py::handle terms, py::handle derivative, py::handle means, py::handle loss) {

@@ -41,31 +41,29 @@ inline void initial_moments(float* moments, int64_t count) {
 }
 
 // `targets` is null if every position is live.
-inline void find_active(const int64_t* targets, const float* grad_logprobs,
-                        const float* grad_entropy, int64_t total, bool* active, int64_t* count) {
+inline void find_active(const int64_t* targets, const Incoming& incoming, int64_t total,
+                        bool* active, int64_t* count) {
   for (int64_t i = 0; i < total; ++i) {
-    const bool has_gradient = grad_logprobs[i] != 0 || (grad_entropy && grad_entropy[i] != 0);
-    active[i] = has_gradient && (!targets || targets[i] != kIgnored);
+    active[i] = incoming.is_nonzero(i) && (!targets || targets[i] != kIgnored);
   }
   *count = std::count(active, active + total, true);
 }
 
 // `positions` is null for all of them.
-inline void row_coefficients(const Rows& rows, const Stats& stats, const float* grad_logprobs,
-                             const float* grad_entropy, const int64_t* positions, float* out) {
+inline void row_coefficients(const Rows& rows, const Stats& stats, const Incoming& incoming,
+                             const int64_t* positions, float* out) {
   const int64_t count = rows.hidden.rows;
   for (int64_t row = 0; row < count; ++row) {
     const int64_t at = positions ? positions[row] : row;
     const float inverse_temperature = rows.inverse_temperature[row];
-    Coefficients c = coefficients(stats, at, grad_logprobs[at], grad_entropy ? grad_entropy[at] : 0,
-                                  inverse_temperature * rows.scale);
+    Coefficients c = coefficients(stats, incoming, at, inverse_temperature * rows.scale);
     if (rows.softcap != 0) {
       const float logit = (stats.logprobs[at] + c.log_sum) + c.max;
       const float tanh = logit / (inverse_temperature * rows.softcap);
       c.target *= at_least(1 - tanh * tanh, 0);
     }
     float* entry = out + row;
-    for (const float value : {c.max, c.log_sum, c.base, c.per_log, c.target}) {
+    for (const float value : {c.max, c.log_sum, c.base, c.per_log, c.target, c.constant}) {
       *entry = value;
       entry += count;
     }

@@ -113,6 +113,24 @@ class Slabs final : public SlabKernels {
     });
   }
 
+  void overwrite(int64_t start, const Entries& entries) override {
+    parallel_for(groups_, threads_for(tokens_ * entries.width, threads_), [&](int64_t group) {
+      for (int64_t lane = 0; lane < smaller(kGroup, tokens_ - group * kGroup); ++lane) {
+        const int64_t token = group * kGroup + lane;
+        for (int64_t i = token * entries.width; i < (token + 1) * entries.width; ++i) {
+          const int64_t column = entries.ids[i] - start;
+          if (column < 0 || column >= columns_) continue;
+          Element* in_row = gradient_row(column) + token;
+          store(in_row, splat(entries.values[i]), 1);
+          if (!multiplies_) continue;
+          const int64_t within = column % Cells::kElements;
+          float* cell = strip(group * kStrips + lane / kStrip, column - within) + lane % kStrip;
+          reinterpret_cast<Element*>(cell)[within] = *in_row;
+        }
+      }
+    });
+  }
+
   Matrix gradient_rows() const override {
     const Dtype dtype = Cells::kElements == 1 ? Dtype::kFloat32 : Dtype::kBFloat16;
     return {gradient_rows_.data(), dtype, columns_, tokens_, gradient_stride_};

@@ -123,7 +123,8 @@ struct Tile {
 
   VecCoefficients coefficients(const float* array, int64_t lane) const {
     const auto row = [&](int index) { return per_token(array + index * rows.hidden.rows, lane); };
-    return {row(kCoefficientMax), row(kCoefficientLogSum), row(kBase), row(kPerLog)};
+    return {row(kCoefficientMax), row(kCoefficientLogSum), row(kBase), row(kPerLog),
+            row(kConstant)};
   }
 
   // From raw products to the others' gradient.
@@ -171,12 +172,12 @@ struct Tile {
         const T* from = corner + slot[0];
         for (int64_t v = 0; v < end; ++v) {
           prefetch(corner + v * stride, ahead);
-          store(&values[v][lane], load(from + v * stride) * factor);
+          store(&values[v][lane], fma(load(from + v * stride), factor, c.constant));
         }
       } else {
         for (int64_t v = 0; v < end; ++v) {
           prefetch(corner + v * stride, ahead);
-          store(&values[v][lane], gather(corner + v * stride) * factor);
+          store(&values[v][lane], fma(gather(corner + v * stride), factor, c.constant));
         }
       }
     }

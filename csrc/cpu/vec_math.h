@@ -119,11 +119,11 @@ FASTALIGN_INLINE void store_lanes(const VecMoments& moments, float* rows, int64_
 
 // The gradient of a column other than the target; see `Coefficients`.
 struct VecCoefficients {
-  Vec max, log_sum, base, per_log;
+  Vec max, log_sum, base, per_log, constant;
 
   FASTALIGN_INLINE Vec gradient(Vec z) const {
     const Vec logprob = (z - max) - log_sum;
-    return exp(logprob) * fma(at_least(logprob, splat(kFloor)), per_log, base);
+    return fma(exp(logprob), fma(at_least(logprob, splat(kFloor)), per_log, base), constant);
   }
 };
 

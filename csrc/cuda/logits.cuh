@@ -173,19 +173,17 @@ __global__ void __launch_bounds__(kThreads, kExtras ? 3 : 4)
 
 // Block (x, y) takes every `gridDim.y`-th step of row x. The chunks are those of `out`, so that its
 // stores are aligned. A thread reads only what it then writes if `out` is the logits.
-template <class T, bool kEntropy>
+template <class T, bool kGeneral>
 __global__ void __launch_bounds__(kThreads, 3)
-    logits_backward_kernel(Logits logits, Stats stats, const float* grad_logprobs,
-                           const float* grad_entropy, Tensor3 out) {
+    logits_backward_kernel(Logits logits, Stats stats, Incoming incoming, Tensor3 out) {
   const int64_t position = blockIdx.x + logits.shift;
   const Row<T> gradient(out, blockIdx.x);
   const int start = static_cast<int>(threadIdx.x) * kChunk<T> - gradient.skew();
   const int steps = (gradient.columns() - start + kStep<T> - 1) / kStep<T>;
 
   const int64_t label = position < stats.count ? logits.targets[position] : kIgnored;
-  const float grad_logprob = label == kIgnored ? 0 : grad_logprobs[position];
-  const float entropy_grad = kEntropy && label != kIgnored ? grad_entropy[position] : 0;
-  if (grad_logprob == 0 && entropy_grad == 0) {
+  if constexpr (!kGeneral) incoming = {incoming.logprobs};
+  if (label == kIgnored || !incoming.is_nonzero(position)) {
     const Step<T> zeros = {};
     for (int step = blockIdx.y; step < steps; step += gridDim.y) {
       gradient.write(start + step * kStep<T>, zeros);
@@ -196,12 +194,12 @@ __global__ void __launch_bounds__(kThreads, 3)
   const Row<T> row(logits.values, blockIdx.x);
   const int target = 0 <= label && label < row.columns() ? static_cast<int>(label) : -1;
   const float factor = inverse_temperature(logits, position);
-  const Coefficients c = coefficients(stats, position, grad_logprob, entropy_grad, factor);
+  const Coefficients c = coefficients(stats, incoming, position, factor);
   for (int step = blockIdx.y; step < steps; step += gridDim.y) {
     const int first = start + step * kStep<T>;
     Step<T> values;
     row.read(first, values);
-    for_each<T>(values, [&](float& value) { value = other_gradient<kEntropy>(c, value * factor); });
+    for_each<T>(values, [&](float& value) { value = other_gradient<kGeneral>(c, value * factor); });
     replace<T>(values, first, target, row.columns(), c.target);
     gradient.write(first, values);
   }

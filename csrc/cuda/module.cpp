@@ -27,10 +27,14 @@ void define(pybind11::module_& module) {
   module.def("logits_forward", [](Stream stream, handle logits, handle stats, bool extras) {
     without_gil(logits_forward, stream, python::logits(logits), python::stats(stats), extras);
   });
-  module.def("logits_backward", [](Stream stream, handle logits, handle stats, handle grad_logprobs,
-                                   handle grad_entropy, handle out) {
-    without_gil(logits_backward, stream, python::logits(logits), python::stats(stats),
-                pointer<float>(grad_logprobs), pointer<float>(grad_entropy), python::tensor3(out));
+  module.def("logits_backward",
+             [](Stream stream, handle logits, handle stats, handle incoming, handle out) {
+               without_gil(logits_backward, stream, python::logits(logits), python::stats(stats),
+                           python::incoming(incoming), python::tensor3(out));
+             });
+  module.def("dot_rows", [](Stream stream, handle left, handle table, handle ids, handle out) {
+    without_gil(dot_rows, stream, python::matrix(left), python::matrix(table),
+                pointer<int64_t>(ids), python::width(ids), pointer<float>(out));
   });
 
   module.def("slab_forward",

@@ -21,7 +21,11 @@ const char* refusal();
 void logits_forward(Stream stream, const Logits& logits, const Stats& stats, bool extras);
 
 void logits_backward(Stream stream, const Logits& logits, const Stats& stats,
-                     const float* grad_logprobs, const float* grad_entropy, const Tensor3& out);
+                     const Incoming& incoming, const Tensor3& out);
+
+// `ids` and `out` are [left.rows, width]. fastalign/backends/sparse.py describes it.
+void dot_rows(Stream stream, const Matrix& left, const Matrix& table, const int64_t* ids,
+              int64_t width, float* out);
 
 // Below, `products` is `slab.weight` times the hidden states in float32, and `out` is the gradient.
 // Both are [c, tokens], start at a multiple of 16 bytes, and hold whole tiles of tokens.

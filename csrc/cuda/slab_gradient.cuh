@@ -9,7 +9,7 @@ namespace fastalign::cuda {
 // `own` points at a token's entry in the first row of an array [kCoefficientRows, stride].
 __device__ __forceinline__ Coefficients load_coefficients(const float* own, int64_t stride) {
   return {own[kCoefficientMax * stride], own[kCoefficientLogSum * stride], own[kBase * stride],
-          own[kPerLog * stride], own[kTargetGradient * stride]};
+          own[kPerLog * stride],         own[kTargetGradient * stride],    own[kConstant * stride]};
 }
 
 // Scales the cache to the gradient of the first `count` tokens. Padding gets 0.
@@ -18,7 +18,7 @@ __global__ void __launch_bounds__(kThreads, kResidentTiles<T>)
     cached_gradient_kernel(Rows rows, Slab slab, Cache cache, const int64_t* slots, int64_t count,
                            const float* coefficients, Matrix out) {
   using Own = Share<T>;
-  __shared__ float factors[kTileTokens], target_gradients[kTileTokens];
+  __shared__ float factors[kTileTokens], constants[kTileTokens], target_gradients[kTileTokens];
   __shared__ int targets[kTileTokens], staged_slots[kTileTokens];
   const int first = Own::token();
   const bool wide =
@@ -28,16 +28,18 @@ __global__ void __launch_bounds__(kThreads, kResidentTiles<T>)
   if (wide) Own::fetch(cache.values, chunks);
   if (threadIdx.x < kTileTokens) {
     const int64_t token = staged_token();
-    float factor = 0, target_gradient = 0;
+    float factor = 0, constant = 0, target_gradient = 0;
     int target = -1, slot = -1;
     if (token < count) {
       const Coefficients c = load_coefficients(coefficients + token, rows.hidden.rows);
       slot = static_cast<int>(slots ? slots[token] : token);
       factor = other_gradient<false>(c, cache.maxima[blockIdx.y * cache.tokens() + slot]);
+      constant = c.constant;
       target_gradient = c.target;
       target = target_in(slab, rows, token);
     }
     factors[threadIdx.x] = factor;
+    constants[threadIdx.x] = constant;
     target_gradients[threadIdx.x] = target_gradient;
     targets[threadIdx.x] = target;
     staged_slots[threadIdx.x] = slot;
@@ -62,10 +64,12 @@ __global__ void __launch_bounds__(kThreads, kResidentTiles<T>)
 #pragma unroll
   for (int j = 0; j < Own::kTokens; ++j) {
     const int place = Own::place() + j, target = targets[place];
-    const float factor = factors[place], target_gradient = target_gradients[place];
+    const float factor = factors[place], constant = constants[place];
+    const float target_gradient = target_gradients[place];
 #pragma unroll
     for (int i = 0; i < Own::kColumns; ++i) {
-      values[i][j] = Own::column(i) == target ? target_gradient : values[i][j] * factor;
+      values[i][j] =
+          Own::column(i) == target ? target_gradient : fmaf(values[i][j], factor, constant);
     }
   }
   Own::template write<T>(out, first, values);

@@ -18,12 +18,13 @@ __device__ __forceinline__ float add_column(Moments& moments, float z) {
   return value;
 }
 
-// The gradient of a column that is not the target, before the softcap's slope.
-template <bool kEntropy>
+// The gradient of a column that is not the target, before the softcap's slope. Without
+// `kGeneral` it has neither `per_log` nor `constant`.
+template <bool kGeneral>
 __device__ __forceinline__ float other_gradient(const Coefficients& c, float z) {
-  if constexpr (kEntropy) {
+  if constexpr (kGeneral) {
     const float logprob = (z - c.max) - c.log_sum;
-    return fast_exp(logprob) * fmaf(c.per_log, fmaxf(logprob, kFloor), c.base);
+    return fmaf(fast_exp(logprob), fmaf(c.per_log, fmaxf(logprob, kFloor), c.base), c.constant);
   } else {
     return exp2f(fmaf(z - c.max, kLog2e, -c.log_sum * kLog2e)) * c.base;
   }

@@ -9,7 +9,8 @@ from enum import Enum
 import torch
 from torch import Tensor
 
-from fastalign.backends.interface import Cache, Rows, Slab, SlabKernels
+from fastalign.backends.interface import Cache, Entries, Rows, Slab, SlabKernels
+from fastalign.backends.sparse import write_entries
 
 #: Tokens are padded to a multiple of this. BLAS falls to its slow, unaligned kernels unless both
 #: the stride and the length of an operand's dense dimension are multiples of 16 bytes.
@@ -170,6 +171,9 @@ class BlasSlabKernels(SlabKernels):
             self._scratch[:, self.count :].zero_()
         self._gradient = self._scratch[:columns]
         return self._gradient
+
+    def overwrite(self, slab: Slab, entries: Entries) -> None:
+        write_entries(self._gradient[:, : self.count].T, slab.start, entries)
 
     def new_hidden_grad(self) -> Tensor:
         hidden = self.rows.hidden

@@ -26,9 +26,12 @@ from fastalign.backends.preference_epilogue import (
     PreferenceEpilogue,
     PreferenceOptions,
 )
+from fastalign.backends.sparse import Bags, SparseKernels
 
 
-class CpuBackend(Backend, PreferenceEpilogue, PolicyEpilogue, FusedDivergence, CpuPerToken):
+class CpuBackend(
+    Backend, PreferenceEpilogue, PolicyEpilogue, FusedDivergence, SparseKernels, CpuPerToken
+):
     """Runs the best build of the kernels that the processor has, on torch's threads.
 
     Attributes:
@@ -64,7 +67,7 @@ class CpuBackend(Backend, PreferenceEpilogue, PolicyEpilogue, FusedDivergence, C
     def logits_backward(
         self, logits: Logits, stats: Stats, incoming: Incoming, out: Tensor
     ) -> None:
-        self._kernels.logits_backward(logits, stats, *incoming, out, self._threads)
+        self._kernels.logits_backward(logits, stats, incoming, out, self._threads)
 
     def slab_kernels(self, rows: Rows) -> SlabKernels:
         return cpu_slabs.slab_kernels(self._kernels, rows, self._threads)
@@ -76,6 +79,17 @@ class CpuBackend(Backend, PreferenceEpilogue, PolicyEpilogue, FusedDivergence, C
         stats = Stats.empty(moments.shape[1], moments)
         self._extension.finish(moments, vocabulary, extras, stats)
         return stats
+
+    def dot_rows(self, left: Tensor, table: Tensor, ids: Tensor) -> Tensor:
+        out = torch.empty_like(ids, dtype=torch.float32)
+        self._kernels.dot_rows(left, table, ids, out, self._threads)
+        return out
+
+    def sum_bags(self, table: Tensor, bags: Bags, out: Tensor) -> None:
+        if out.stride(1) == 1:
+            self._kernels.sum_bags(table, bags, out, self._threads)
+        else:
+            super().sum_bags(table, bags, out)
 
     def empty_large(self, shape: torch.Size, like: Tensor) -> Tensor:
         tensor = like.new_empty(*shape)

@@ -37,14 +37,14 @@ class CpuPerToken(PerToken):
     def active(self, targets: Tensor | None, incoming: Incoming) -> tuple[Tensor, Tensor]:
         active = torch.empty_like(incoming.grad_logprobs, dtype=torch.bool)
         count = active.new_empty(1, dtype=torch.int64)
-        self._extension.active(targets, *incoming, active, count)
+        self._extension.active(targets, incoming, active, count)
         return active, count
 
     def coefficients(
         self, rows: Rows, stats: Stats, incoming: Incoming, positions: Tensor | None
     ) -> Tensor:
         out = stats.logprobs.new_empty(_COEFFICIENTS, rows.hidden.shape[0])
-        self._extension.coefficients(rows, stats, *incoming, positions, out)
+        self._extension.coefficients(rows, stats, incoming, positions, out)
         return out
 
     def average_pairs(self, terms: Tensor, derivative: Tensor) -> tuple[Tensor, Tensor]:

@@ -13,7 +13,15 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fastalign.backends.interface import Cache, Coefficient, Rows, Slab, SlabKernels, Squares
+from fastalign.backends.interface import (
+    Cache,
+    Coefficient,
+    Entries,
+    Rows,
+    Slab,
+    SlabKernels,
+    Squares,
+)
 
 _VARIABLE = "FASTALIGN_CPU_PRODUCTS"
 
@@ -55,6 +63,9 @@ class CpuSlabKernels(SlabKernels):
         self, slab: Slab, coefficients: Tensor, cache: Cache | None, slots: Tensor | None
     ) -> None:
         self._native.gradient(slab, coefficients, cache, slots)
+
+    def overwrite(self, slab: Slab, entries: Entries) -> None:
+        self._native.overwrite(slab.start, entries)
 
     def new_hidden_grad(self) -> Tensor:
         count, hidden_size = self._hidden.shape

@@ -34,6 +34,7 @@ from fastalign.backends.preference_epilogue import (
     PreferenceEpilogue,
     PreferenceOptions,
 )
+from fastalign.backends.sparse import SparseKernels
 
 _EXTENSION = "fastalign.backends._cuda"
 
@@ -83,7 +84,7 @@ class CudaSlabKernels(blas.BlasSlabKernels):
             _launch(self._extension.cached_gradient, self._device, self.rows, *stored)
 
 
-class CudaBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
+class CudaBackend(Backend, PreferenceEpilogue, PolicyEpilogue, SparseKernels):
     """For NVIDIA cards. It compiles nothing at run time, and needs no Triton."""
 
     name = "cuda"
@@ -123,11 +124,16 @@ class CudaBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
     def logits_backward(
         self, logits: Logits, stats: Stats, incoming: Incoming, out: Tensor
     ) -> None:
-        arguments = (logits, stats, *incoming, out)
+        arguments = (logits, stats, incoming, out)
         _launch(self._extension.logits_backward, out.device, *arguments)
 
     def slab_kernels(self, rows: Rows) -> CudaSlabKernels:
         return CudaSlabKernels(self._extension, rows)
+
+    def dot_rows(self, left: Tensor, table: Tensor, ids: Tensor) -> Tensor:
+        out = torch.empty_like(ids, dtype=torch.float32)
+        _launch(self._extension.dot_rows, out.device, left, table, ids, out)
+        return out
 
     def finish(self, moments: Tensor, vocabulary: int, extras: bool) -> Stats:
         stats = Stats.empty(moments.shape[1], moments)

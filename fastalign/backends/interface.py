@@ -86,10 +86,17 @@ class Stats(NamedTuple):
 
 
 class Incoming(NamedTuple):
-    """The gradients of the primitive's results."""
+    """The gradients of the primitive's results.
+
+    Attributes:
+        grad_normalizer: Of `logsumexp(z)`.
+        grad_total: Of `Σ z` over the vocabulary.
+    """
 
     grad_logprobs: Tensor
     grad_entropy: Tensor | None
+    grad_normalizer: Tensor | None = None
+    grad_total: Tensor | None = None
 
     @staticmethod
     def of(results: Any, grads: Any) -> Incoming:
@@ -100,9 +107,16 @@ class Incoming(NamedTuple):
         return Incoming(by_logprobs, grads.entropy)
 
     def is_nonzero(self) -> Tensor:
-        """For each token, whether either gradient is."""
+        """For each token, whether any gradient is."""
         found = self.grad_logprobs != 0
-        return found if self.grad_entropy is None else found | (self.grad_entropy != 0)
+        for gradient in self[1:]:
+            found = found if gradient is None else found | (gradient != 0)
+        return found
+
+    def per_logit(self, vocabulary: int) -> Incoming:
+        """From one whose `grad_total` is still that of the mean."""
+        total = self.grad_total
+        return self if total is None else self._replace(grad_total=total / vocabulary)
 
 
 class Logits(NamedTuple):
@@ -203,10 +217,10 @@ class Squares(NamedTuple):
 
 
 class Coefficient(IntEnum):
-    """Rows of `coefficients[5, n]`, which give the gradient `G` of the raw logits.
+    """Rows of `coefficients[6, n]`, which give the gradient `G` of the raw logits.
 
-    With `log p = (z − MAX) − LOG_SUM`, the others have `G = p · (BASE + PER_LOG · log p) · slope`.
-    The target's column has `G = TARGET`.
+    With `log p = (z − MAX) − LOG_SUM`, the others have
+    `G = (p · (BASE + PER_LOG · log p) + CONSTANT) · slope`. The target's column has `G = TARGET`.
     """
 
     MAX = 0
@@ -214,6 +228,18 @@ class Coefficient(IntEnum):
     BASE = 2
     PER_LOG = 3  # 0 unless the entropy has a gradient, and then no cache is offered
     TARGET = 4
+    CONSTANT = 5  # unless it is 0, no cache is offered under a softcap
+
+
+class Entries(NamedTuple):
+    """Some entries of `G`, `[n, K]` and contiguous. A token's equal ids have equal values.
+
+    Attributes:
+        ids: int64. They count as `Rows.targets` do, and may lie outside every slab.
+    """
+
+    ids: Tensor
+    values: Tensor
 
 
 class SlabKernels(ABC):
@@ -244,6 +270,10 @@ class SlabKernels(ABC):
         Token `i < len(slots)` may be read from slot `slots[i]` of `cache`; `slots` is int64 and
         rising, and None stands for every slot in order. The other tokens are recomputed.
         """
+
+    @abstractmethod
+    def overwrite(self, slab: Slab, entries: Entries) -> None:
+        """Replaces those entries of the `G` that `gradient` has left for `slab`."""
 
     @abstractmethod
     def new_hidden_grad(self) -> Tensor:

@@ -102,18 +102,28 @@ def finish(moments: Tensor, vocabulary: int, extras: bool) -> Stats:
     return Stats((target - maximum) - log_sum, results[1].clone(), details)
 
 
-def coefficients(stats: Stats, grad_logprobs: Tensor, grad_entropy: Tensor | None) -> Tensor:
-    """The `Coefficient` rows of the gradient by `z`.
+def coefficients(
+    stats: Stats,
+    grad_logprobs: Tensor,
+    grad_entropy: Tensor | None,
+    grad_normalizer: Tensor | None = None,
+    grad_total: Tensor | None = None,
+) -> Tensor:
+    """The `Coefficient` rows of the gradient by `z`, for the fields of an `Incoming`.
 
     `∂ log p_y / ∂z_v = [v = y] − p_v` and `∂H / ∂z_v = −p_v (log p_v + H)`.
     """
     base = -grad_logprobs
     target = base * stats.logprobs.expm1()
-    per_log = torch.zeros_like(base)
+    per_log = constant = torch.zeros_like(base)
+    if grad_normalizer is not None:
+        base, target = base + grad_normalizer, target + grad_normalizer * stats.logprobs.exp()
+    if grad_total is not None:
+        constant, target = grad_total, target + grad_total
     if grad_entropy is not None:
         per_log = -grad_entropy
         base = base + per_log * stats.entropy
         logprobs = stats.logprobs.clamp(min=FLOOR)
         target = target + per_log * logprobs.exp() * (logprobs + stats.entropy)
     maximum, log_sum = stats.details[Detail.MAX], stats.details[Detail.LOG_SUM]
-    return torch.stack([maximum, log_sum, base, per_log, target])
+    return torch.stack([maximum, log_sum, base, per_log, target, constant])

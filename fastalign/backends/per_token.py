@@ -44,16 +44,17 @@ class PerToken:
         self, rows: Rows, stats: Stats, incoming: Incoming, positions: Tensor | None
     ) -> Tensor:
         """`raw_coefficients` of the rows that score `positions`, or all positions."""
-        grad_logprobs, grad_entropy = incoming
         if positions is not None:
             logprobs, entropy, details = stats
-            if grad_entropy is not None:  # otherwise the entropy is not read
-                entropy, grad_entropy = entropy[positions], grad_entropy[positions]
+            if incoming.grad_entropy is not None:  # otherwise the entropy is not read
+                entropy = entropy[positions]
             stats = Stats(
                 logprobs.index_select(0, positions), entropy, details.index_select(1, positions)
             )
-            grad_logprobs = grad_logprobs.index_select(0, positions)
-        return raw_coefficients(rows, stats, grad_logprobs, grad_entropy)
+            incoming = Incoming._make(
+                x if x is None else x.index_select(0, positions) for x in incoming
+            )
+        return raw_coefficients(rows, stats, incoming)
 
     def average_pairs(self, terms: Tensor, derivative: Tensor) -> tuple[Tensor, Tensor]:
         """The mean loss and each `PreferenceTerm`'s mean. `derivative` becomes the mean loss's."""
@@ -79,11 +80,9 @@ def chosen_first(chosen: Tensor) -> Tensor:
     return chosen.view(torch.uint8).argsort(descending=True, stable=True)
 
 
-def raw_coefficients(
-    rows: Rows, stats: Stats, grad_logprobs: Tensor, grad_entropy: Tensor | None
-) -> Tensor:
+def raw_coefficients(rows: Rows, stats: Stats, incoming: Incoming) -> Tensor:
     """The `Coefficient` rows of the gradient by `hidden · w + bias`."""
-    coefficients = algebra.coefficients(stats, grad_logprobs, grad_entropy)
+    coefficients = algebra.coefficients(stats, *incoming)
     chain = rows.inverse_temperature if rows.scale == 1 else rows.inverse_temperature * rows.scale
     coefficients[Coefficient.BASE :].mul_(chain)
     if rows.softcap:

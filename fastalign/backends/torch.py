@@ -16,6 +16,7 @@ from fastalign.backends.interface import (
     Backend,
     Cache,
     Coefficient,
+    Entries,
     Incoming,
     Logits,
     Moment,
@@ -26,6 +27,7 @@ from fastalign.backends.interface import (
     Stats,
     accumulator_dtype,
 )
+from fastalign.backends.sparse import write_entries
 
 _SLAB_WIDTH = 1024
 # `dW` is summed this many tokens at a time, since a CPU's BLAS may take one running sum over all.
@@ -36,16 +38,16 @@ _CPU_CHUNK, _ACCELERATOR_CHUNK = 2**19, 2**23
 
 def _others_gradient(z: Tensor, coefficients: Tensor) -> Tensor:
     """`G[n, c]` as `Coefficient` defines it for the others, before the softcap. Overwrites `z`."""
-    maximum, log_sum, base, per_log, _ = coefficients[:, :, None]
+    maximum, log_sum, base, per_log, _, constant = coefficients[:, :, None]
     logprobs = z.sub_(maximum).sub_(log_sum).clamp_(min=FLOOR)
-    return logprobs.exp().mul_(logprobs.mul_(per_log).add_(base))
+    return logprobs.exp().mul_(logprobs.mul_(per_log).add_(base)).add_(constant)
 
 
 def _is_target(targets: Tensor, start: int, width: int) -> Tensor:
     return targets[:, None] == torch.arange(start, start + width, device=targets.device)
 
 
-def _chunks(
+def widened_rows(
     logits: Logits, wanted: Tensor
 ) -> Iterator[tuple[Tensor, tuple[Tensor, Tensor], Tensor]]:
     """Yields positions, the index of their rows, and a widened copy of those rows.
@@ -96,6 +98,10 @@ class TorchSlabKernels(SlabKernels):
             z *= rows.softcap
         return z.mul_(rows.inverse_temperature[first:, None]), slope
 
+    def logits(self, slab: Slab) -> Iterator[tuple[int, Tensor]]:
+        """The slab's `z[n, c]` in pieces, each with its first column."""
+        yield slab.start, self._logits(slab)[0]
+
     def forward(
         self,
         slab: Slab,
@@ -138,10 +144,10 @@ class TorchSlabKernels(SlabKernels):
         if cache is not None:
             values, maxima = cache if slots is None else (part[:, slots] for part in cache)
             cached = values.shape[1]
-            maximum, log_sum, base, _, _ = coefficients[:, :cached]
+            maximum, log_sum, base, _, _, constant = coefficients[:, :cached]
             factors = ((maxima - maximum) - log_sum).exp() * base
             factors = factors[:, None].expand(-1, _SLAB_WIDTH, -1).flatten(0, 1)
-            torch.mul(values, factors[:width], out=out[:cached].T)
+            torch.addcmul(constant, values, factors[:width], out=out[:cached].T)
         if cached < len(out):
             z, slope = self._logits(slab, cached)
             gradient = _others_gradient(z, coefficients[:, cached:])
@@ -153,6 +159,9 @@ class TorchSlabKernels(SlabKernels):
         nearest = columns.clamp(0, width - 1)
         at_target = coefficients[Coefficient.TARGET, :, None].to(out.dtype)
         out.scatter_(1, nearest, torch.where(columns == nearest, at_target, out.gather(1, nearest)))
+
+    def overwrite(self, slab: Slab, entries: Entries) -> None:
+        write_entries(self._gradient, slab.start, entries)
 
     def new_hidden_grad(self) -> Tensor:
         return torch.zeros_like(self._hidden)
@@ -178,6 +187,10 @@ class TorchBlasSlabKernels(blas.BlasSlabKernels, TorchSlabKernels):
     def _multiply(self, slab: Slab, first: int) -> Tensor:
         aligned = first - first % blas.TOKEN_ALIGNMENT
         return self.products(slab, aligned).T[first - aligned : self.count - aligned]
+
+    def logits(self, slab: Slab) -> Iterator[tuple[int, Tensor]]:
+        for _, piece, _ in self.pieces(slab, None, _SLAB_WIDTH):
+            yield from super().logits(piece)
 
     def forward(
         self,
@@ -215,7 +228,7 @@ class TorchBackend(Backend):
         targets, vocabulary = logits.targets, logits.values.shape[-1]
         live = targets != IGNORED
         moments = algebra.initial(len(targets), logits.values)
-        for chunk, _, z in _chunks(logits, live):
+        for chunk, _, z in widened_rows(logits, live):
             is_target = _is_target(targets[chunk], 0, vocabulary)
             moments[:, chunk] = algebra.measure(z, is_target, extras)[0]
         moments[Moment.TARGET].masked_fill_((targets < 0) | (targets >= vocabulary), torch.nan)
@@ -228,14 +241,14 @@ class TorchBackend(Backend):
         coefficients = algebra.coefficients(stats, *incoming)
         if logits.inverse_temperature is not None:
             coefficients[Coefficient.BASE :] *= logits.inverse_temperature
-        for chunk, index, z in _chunks(logits, active):
+        for chunk, index, z in widened_rows(logits, active):
             is_target = _is_target(logits.targets[chunk], 0, z.shape[1])
             target = coefficients[Coefficient.TARGET, chunk, None]
             gradient = torch.where(is_target, target, _others_gradient(z, coefficients[:, chunk]))
             out[index] = gradient.to(out.dtype)
         out.masked_fill_(~active.roll(-logits.shift).view(*out.shape[:2], 1), 0)
 
-    def slab_kernels(self, rows: Rows) -> SlabKernels:
+    def slab_kernels(self, rows: Rows) -> TorchSlabKernels:
         if rows.hidden.device.type in self.blas_devices and rows.hidden.dtype != torch.float64:
             return TorchBlasSlabKernels(rows)
         return TorchSlabKernels(rows)

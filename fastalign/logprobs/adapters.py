@@ -30,6 +30,10 @@ class Adapter(ABC):
     ) -> None:
         """Adds the share of `columns`, which rise, and whose `G` the kernels hold."""
 
+    @abstractmethod
+    def rows_of(self, ids: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        """The row of `values` for each of `ids`, or −1, and the states that multiply those."""
+
     def keep(self, columns: Tensor) -> None:  # noqa: B027
         """Marks in `columns[..., V]` those that a shortlist must hold."""
 
@@ -44,6 +48,9 @@ class LowRank(Adapter):
         self, columns: Columns, kernels: SlabKernels, hidden: Tensor, out: Tensor
     ) -> None:
         out[columns] += kernels.multiply_gradient(slice(None), hidden[:, -self.values.shape[1] :])
+
+    def rows_of(self, ids: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        return ids, hidden[:, -self.values.shape[1] :]
 
 
 class Replaced(Adapter):
@@ -69,6 +76,10 @@ class Replaced(Adapter):
             out += torch.where(found, kernels.multiply_gradient(places, hidden), 0)
         elif (within := self._within(columns)).stop > within.start:
             out[within] += kernels.multiply_gradient(self._ids[within] - columns.start, hidden)
+
+    def rows_of(self, ids: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        places, found = _search(self._ids, ids.view(-1))
+        return places.where(found[:, 0], -1).view_as(ids), hidden
 
     def keep(self, columns: Tensor) -> None:
         columns.index_fill_(-1, self._ids, True)

@@ -42,13 +42,18 @@ from fastalign.logprobs.targets import LiveRows, Targets
 
 _pending: weakref.WeakKeyDictionary[torch.UntypedStorage, Backward] = weakref.WeakKeyDictionary()
 
+#: Why `grad_noise` has no effect on a backward that finds nothing under its key.
+DROPPED = "saved-tensor hooks have dropped what forward noted"
+
 
 class _Labels(NamedTuple):
     targets: Tensor
     backend: str
 
 
-class _Options(NamedTuple):
+class HeadOptions(NamedTuple):
+    """What forward is to measure and keep. For `entropy_grad` see `backward.choose`."""
+
     cache_bytes: int | None
     extras: bool
     entropy_grad: bool | None
@@ -72,13 +77,26 @@ class HeadGradients(NamedTuple):
 def from_hidden(
     logits: LazyLogits, targets: Targets, extras: bool, entropy_grad: bool | None
 ) -> Stats:
-    """Flat results for `logits`. For `entropy_grad` see `backward.choose`."""
-    found = head_forward(
-        call_of(logits, targets),
-        find_live_rows(targets),
-        _Options(AUTO if isinstance(logits._cache, str) else logits._cache, extras, entropy_grad),
-    )
+    """Flat results for `logits`."""
+    options = options_of(logits, extras, entropy_grad)
+    found = head_forward(call_of(logits, targets), find_live_rows(targets), options)
     return Stats(found.logprobs, found.entropy, found.details)
+
+
+def options_of(logits: LazyLogits, extras: bool, entropy_grad: bool | None) -> HeadOptions:
+    """As an operator takes them."""
+    cache_bytes = AUTO if isinstance(logits._cache, str) else logits._cache
+    return HeadOptions(cache_bytes, extras, entropy_grad)
+
+
+def live_positions(live: LiveRows) -> Tensor:
+    """In order."""
+    return live.order[: live.summary.tolist()[0]]
+
+
+def pending(key: Tensor) -> Backward | None:
+    """What forward has kept under `key`."""
+    return _pending.get(key.untyped_storage())
 
 
 def find_live_rows(targets: Targets) -> LiveRows:
@@ -102,21 +120,39 @@ def new_key(like: Tensor, needs: list[bool]) -> Tensor:
     return like.new_empty(0, dtype=torch.uint8)
 
 
-def _empty_results(call: HeadCall, *_: object) -> _Results:
+def empty_results(call: HeadCall, *_: object) -> _Results:
+    """Forward's, unwritten."""
     stats = Stats.empty(call.targets.shape[0], call.hidden.new_empty(0, dtype=call.dtype))
     return _Results(*stats, key=new_key(call.hidden, call.needs))
 
 
-def _head_forward(call: HeadCall, live: LiveRows, options: _Options) -> _Results:
+def zero_results(call: HeadCall) -> _Results:
+    """Those of a forward that walks nothing."""
+    select(call.backend, call.hidden.device, call.dtype, "head")  # says if it could not run
+    results = _Results._make(result.zero_() for result in empty_results(call))
+    _pending[results.key.untyped_storage()] = Recompute()
+    return results
+
+
+def check_forward(call: HeadCall, live: LiveRows) -> Shard:
+    """Checks the head and the labels, and finds this rank's columns."""
     shard = sharding.locate(call.weight, call.targets, call.group, call.hidden, call.shift)
     check_still_there(call)
-    count, lowest, highest = live.summary.tolist()
+    _, lowest, highest = live.summary.tolist()
     check_label_range(lowest, highest, shard.vocabulary, from_logits=False)
-    if count == 0:
-        select(call.backend, call.hidden.device, call.dtype, "head")  # says if it could not run
-        results = _Results._make(result.zero_() for result in _empty_results(call))
-        _pending[results.key.untyped_storage()] = Recompute()
-        return results
+    return shard
+
+
+def _head_forward(call: HeadCall, live: LiveRows, options: HeadOptions) -> _Results:
+    return walk_forward(call, live, check_forward(call, live), options, any(call.needs))
+
+
+def walk_forward(
+    call: HeadCall, live: LiveRows, shard: Shard, options: HeadOptions, details: bool
+) -> _Results:
+    """The walk. Without `details` or extras, `Stats.details` may stay 0."""
+    if (count := live.summary.tolist()[0]) == 0:
+        return zero_results(call)
     total, noise = call.targets.shape[0], numbers_of(call)[2]
     # A shortlist keeps its rows, and by backward the compiler may have reused an argument's memory.
     positions = live.order[:count] if count < total or noise else None
@@ -125,18 +161,18 @@ def _head_forward(call: HeadCall, live: LiveRows, options: _Options) -> _Results
         way = choose(walk, Needs(*call.needs), options.cache_bytes, noise, options.entropy_grad)
         stats = way.forward(walk, options.extras)
     if positions is not None and count < total:
-        stats = _scatter(stats, positions, total, options.extras, any(call.needs))
+        stats = _scatter(stats, positions, total, options.extras, details)
     key = new_key(call.hidden, call.needs)
     if any(call.needs):
         _pending[key.untyped_storage()] = way
     return _Results(*stats, key)
 
 
-def _scatter(stats: Stats, positions: Tensor, total: int, extras: bool, trains: bool) -> Stats:
+def _scatter(stats: Stats, positions: Tensor, total: int, extras: bool, details: bool) -> Stats:
     """The results by position. Those that nothing will read stay 0."""
     out = Stats._make(x.new_zeros(*x.shape[:-1], total) for x in stats)
     out.logprobs.index_copy_(0, positions, stats.logprobs)
-    if extras or trains:
+    if extras or details:
         out.details.index_copy_(1, positions, stats.details)
     if extras:
         out.entropy.index_copy_(0, positions, stats.entropy)
@@ -148,9 +184,9 @@ def _head_backward(
 ) -> HeadGradients:
     shard = sharding.locate(call.weight, call.targets, call.group)
     upstream = Upstream(call, live, shard, Stats(*saved[:-1]), incoming)
-    way = _pending.get(saved.key.untyped_storage())
+    way = pending(saved.key)
     if way is None and numbers_of(call)[2]:
-        give_up("saved-tensor hooks have dropped what forward noted")
+        give_up(DROPPED)
     with torch._C._DisableAutocast():
         found = (way or Recompute()).gradients(upstream)
     return by_position(call, shard, upstream.subset, found)
@@ -207,7 +243,7 @@ live_rows = operator(
 )
 head_forward = operator(
     _head_forward,
-    fake=_empty_results,
+    fake=empty_results,
     derivative=Derivative(
         of=("logprobs", "entropy"),
         keep=lambda call, live, options, results: (call, live, results),

@@ -23,13 +23,17 @@ from fastalign.logprobs.records import dense
 from fastalign.logprobs.targets import Targets
 
 
-class _Options(NamedTuple):
+class LogitsOptions(NamedTuple):
+    """How the passes run."""
+
     backend: str
     extras: bool
     inplace: bool
 
 
-class _Gradient(NamedTuple):
+class Gradient(NamedTuple):
+    """Of the logits, `[B, T, V]`."""
+
     out: Tensor
 
 
@@ -44,6 +48,14 @@ def as_batch(logits: Tensor) -> Tensor:
 
 def from_logits(logits: Tensor, targets: Targets, extras: bool) -> Stats:
     """Flat results for `logits[..., V]`."""
+    call, options = prepare(logits, targets, extras)
+    stats = logits_forward(call, options)
+    run_last_if_in_place(stats.logprobs, options)
+    return stats
+
+
+def prepare(logits: Tensor, targets: Targets, extras: bool) -> tuple[Logits, LogitsOptions]:
+    """The arguments of an operator."""
     logits = as_batch(logits)
     # The compiler plans its own memory, and cannot let backward write to a saved input.
     inplace = (
@@ -54,11 +66,13 @@ def from_logits(logits: Tensor, targets: Targets, extras: bool) -> Stats:
     inverse_temperature = targets.inverse_temperature(accumulator_dtype(logits.dtype))
     call = Logits(logits, targets.ids, inverse_temperature, targets.shift)
     inplace = inplace and not (saved_hooks.active() or saved_hooks.hold_as_result(logits))
-    stats = logits_forward(call, _Options(targets.backend, extras, inplace))
-    if inplace and stats.logprobs.grad_fn is not None:
-        # Autograd runs the lowest number last, so whatever else reads the logits has done so.
-        stats.logprobs.grad_fn._set_sequence_nr(0)  # type: ignore[attr-defined]
-    return stats
+    return call, LogitsOptions(targets.backend, extras, inplace)
+
+
+def run_last_if_in_place(result: Tensor, options: LogitsOptions) -> None:
+    """Autograd runs the lowest number last, so whatever else reads the logits has then done so."""
+    if options.inplace and result.grad_fn is not None:
+        result.grad_fn._set_sequence_nr(0)  # type: ignore[attr-defined]
 
 
 def _overlaps(tensor: Tensor) -> bool:
@@ -70,11 +84,16 @@ def _overlaps(tensor: Tensor) -> bool:
     return False
 
 
-def _backend(logits: Logits, options: _Options) -> Backend:
+def _backend(logits: Logits, options: LogitsOptions) -> Backend:
     return select(options.backend, logits.values.device, logits.values.dtype, "logits")
 
 
-def _logits_forward(logits: Logits, options: _Options) -> Stats:
+def _logits_forward(logits: Logits, options: LogitsOptions) -> Stats:
+    return score(logits, options, walks=True)
+
+
+def score(logits: Logits, options: LogitsOptions, walks: bool) -> Stats:
+    """Checks the logits and the labels. Unless it then `walks` the rows, the results are 0."""
     backend, logits = _backend(logits, options), dense(logits, but="values")
     values, targets = logits.values, logits.targets
     if targets.numel() == 0:
@@ -83,43 +102,59 @@ def _logits_forward(logits: Logits, options: _Options) -> Stats:
     if targets.is_cpu:
         lowest, highest = per_token(backend.name, targets).label_range(targets)
         check_label_range(lowest, highest, values.shape[-1], True)
+    if not walks:
+        return Stats._make(result.zero_() for result in Stats.empty(len(targets), values))
     return backend.logits_forward(logits, options.extras)
 
 
-def _write_gradient(
-    backend: Backend, logits: Logits, stats: Stats, incoming: Incoming, out: Tensor
+def write_gradient(
+    logits: Logits, options: LogitsOptions, stats: Stats, incoming: Incoming, out: Tensor
 ) -> None:
+    """The backend's pass."""
     if logits.targets.numel() > 0:
         check_allocated("logits", logits.values)
         # Saved-tensor hooks may give any tensor back with other strides.
-        backend.logits_backward(dense(logits, but="values"), dense(stats), dense(incoming), out)
+        _backend(logits, options).logits_backward(
+            dense(logits, but="values"), dense(stats), dense(incoming), out
+        )
+
+
+def new_gradient(logits: Logits, options: LogitsOptions) -> Gradient:
+    """Unwritten."""
+    return Gradient(_backend(logits, options).empty_large(logits.values.shape, logits.values))
+
+
+def gradient_in_place(logits: Logits, options: LogitsOptions) -> Gradient | None:
+    """The logits' own memory, if this backward is to overwrite it."""
+    # With create_graph=True the gradient must come from an operator that refuses to go further.
+    if not options.inplace or torch.is_grad_enabled():
+        return None
+    gradient = Gradient(logits.values.detach())
+    # Whatever has saved these logits and has yet to run now fails, instead of reading the gradient.
+    torch.autograd.graph.increment_version(logits.values)
+    return gradient
 
 
 def _logits_backward_into(
-    logits: Logits, options: _Options, stats: Stats, incoming: Incoming, gradient: _Gradient
+    logits: Logits, options: LogitsOptions, stats: Stats, incoming: Incoming, gradient: Gradient
 ) -> None:
-    _write_gradient(_backend(logits, options), logits, stats, incoming, gradient.out)
+    write_gradient(logits, options, stats, incoming, gradient.out)
 
 
 def _logits_backward(
-    logits: Logits, options: _Options, stats: Stats, incoming: Incoming
-) -> _Gradient:
-    backend = _backend(logits, options)
-    out = backend.empty_large(logits.values.shape, logits.values)
-    _write_gradient(backend, logits, stats, incoming, out)
-    return _Gradient(out)
+    logits: Logits, options: LogitsOptions, stats: Stats, incoming: Incoming
+) -> Gradient:
+    gradient = new_gradient(logits, options)
+    write_gradient(logits, options, stats, incoming, gradient.out)
+    return gradient
 
 
 def _differentiate(
-    logits: Logits, options: _Options, stats: Stats, grads: Stats
+    logits: Logits, options: LogitsOptions, stats: Stats, grads: Stats
 ) -> dict[str, Tensor | None]:
     incoming = Incoming.of(stats, grads)
-    # With create_graph=True the gradient must come from an operator that refuses to go further.
-    if not options.inplace or torch.is_grad_enabled():
+    if (gradient := gradient_in_place(logits, options)) is None:
         return {"values": logits_backward(logits, options, stats, incoming).out}
-    gradient = _Gradient(logits.values.detach())
-    # Whatever has saved these logits and has yet to run now fails, instead of reading the gradient.
-    torch.autograd.graph.increment_version(logits.values)
     logits_backward_into(logits, options, stats, incoming, gradient)
     return {"values": gradient.out}
 

@@ -17,6 +17,7 @@ from fastalign.backends.hidden_grad import HiddenGradSum
 from fastalign.backends.interface import (
     Backend,
     Cache,
+    Entries,
     Rows,
     Slab,
     SlabKernels,
@@ -76,9 +77,11 @@ class Caches(Protocol):
 class Walk:
     """Some tokens, a head, and the kernels that multiply them."""
 
-    def __init__(self, backend: Backend, head: Head, rows: Rows) -> None:
+    def __init__(
+        self, backend: Backend, head: Head, rows: Rows, kernels: SlabKernels | None = None
+    ) -> None:
         self.backend, self.head, self.rows = backend, head, rows
-        self._kernels: SlabKernels | None = None
+        self._kernels = kernels
 
     @property
     def kernels(self) -> SlabKernels:
@@ -154,6 +157,7 @@ class Walk:
         cache: Caches | None = None,
         slots: Tensor | None = None,
         weight_grad: Tensor | None = None,
+        entries: Entries | None = None,
     ) -> Gradients:
         """Backward. `cache` may lie in `weight_grad`; for `slots` see `SlabKernels.gradient`."""
         backend, kernels, weight = self.backend, self.kernels, self.head.weight
@@ -171,6 +175,8 @@ class Walk:
         for slab in self.slabs(cache):
             columns = slice(slab.start, slab.start + slab.weight.shape[0])
             kernels.gradient(slab, coefficients, cache.of(slab) if cache else None, slots)
+            if entries is not None:
+                kernels.overwrite(slab, entries)
             if weight_grad is not None and adapter is not None:
                 adapter.add_gradient(columns, kernels, self.rows.hidden, weight_grad)
             elif weight_grad is not None:

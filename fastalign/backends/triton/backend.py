@@ -21,7 +21,8 @@ from fastalign.backends.preference_epilogue import (
     PreferenceEpilogue,
     PreferenceOptions,
 )
-from fastalign.backends.triton import logits_backward, logits_forward, softmax
+from fastalign.backends.sparse import SparseKernels
+from fastalign.backends.triton import logits_backward, logits_forward, softmax, sparse
 from fastalign.backends.triton.policy_epilogue import policy_epilogue
 from fastalign.backends.triton.preference_epilogue import preference_epilogue
 from fastalign.backends.triton.slabs import slab_kernels
@@ -43,7 +44,7 @@ def _tiling(device: torch.device) -> Tiling:
     return tiling_for(gpu.architecture(device))
 
 
-class TritonBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
+class TritonBackend(Backend, PreferenceEpilogue, PolicyEpilogue, SparseKernels):
     """Triton launches on the current device's current stream."""
 
     name = "triton"
@@ -70,6 +71,10 @@ class TritonBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
 
     def slab_kernels(self, rows: Rows) -> SlabKernels:
         return slab_kernels(rows, choose_tile(rows, self.tiling(rows.hidden.device)))
+
+    def dot_rows(self, left: Tensor, table: Tensor, ids: Tensor) -> Tensor:
+        with gpu.guard(left.device):
+            return sparse.dot_rows(left, table, ids)
 
     def finish(self, moments: Tensor, vocabulary: int, extras: bool) -> Stats:
         with gpu.guard(moments.device):

@@ -36,11 +36,11 @@ def _gradient(
     inverse_temperature: tl.tensor,
     ENTROPY: tl.constexpr,
 ) -> tl.tensor:
-    maximum, log_sum, base, per_log, target = coefficients
+    maximum, log_sum, base, per_log, target, constant = coefficients
     logprobs = (x.to(tl.float32) * inverse_temperature - maximum) - log_sum
     if ENTROPY:
         base = tl.fma(tl.maximum(logprobs, FLOOR), per_log, base)
-    return tl.where(is_target, target, exp(logprobs) * base).to(x.dtype)
+    return tl.where(is_target, target, tl.fma(exp(logprobs), base, constant)).to(x.dtype)
 
 
 @kernel()
@@ -63,6 +63,8 @@ def differentiate_logits(
     details: tl.tensor,
     grad_logprobs: tl.tensor,
     grad_entropy: tl.tensor,
+    grad_normalizer: tl.tensor,
+    grad_total: tl.tensor,
     DENSE: tl.constexpr,
 ) -> None:
     ENTROPY: tl.constexpr = grad_entropy is not None
@@ -84,11 +86,28 @@ def differentiate_logits(
         base += per_log * own_entropy
         at_target += per_log * exp(floored) * (floored + own_entropy)
         active |= per_log != 0
+    if grad_normalizer is not None:
+        by_normalizer = tl.load(grad_normalizer + position)
+        base += by_normalizer
+        at_target += by_normalizer * exp(at_least(logprob, FLOOR))
+        active |= ~(by_normalizer == 0)  # Triton's `!=` is false for a NaN
+    constant = 0.0
+    if grad_total is not None:
+        constant = tl.load(grad_total + position)
+        at_target += constant
+        active |= ~(constant == 0)
     active &= target != IGNORED
     chain = 1.0
     if inverse_temperatures is not None:
         chain = tl.load(inverse_temperatures + position)
-    coefficients = (maximum, log_sum, base * chain, per_log * chain, at_target * chain)
+    coefficients = (
+        maximum,
+        log_sum,
+        base * chain,
+        per_log * chain,
+        at_target * chain,
+        constant * chain,
+    )
     column = tl.where((target >= 0) & (target < vocabulary), target, -1).to(tl.int32)
 
     source = row_start(values, row, length, batch_stride, length_stride)

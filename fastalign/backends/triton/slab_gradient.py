@@ -28,6 +28,7 @@ from fastalign.backends.triton.matmul import (
 from fastalign.backends.triton.softmax import FLOOR, load_rows
 
 _AT_TARGET = tl.constexpr(int(Coefficient.TARGET))
+_CONSTANT = tl.constexpr(int(Coefficient.CONSTANT))
 
 
 @triton.jit
@@ -77,7 +78,8 @@ def rescale_cache(
     )
     maximum, log_sum, base = load_rows(coefficients + tokens, count, mask, 3)
     factor = exp((tile_max - maximum) - log_sum) * base
-    gradient = exps.to(tl.float32) * factor[:, None]
+    constant = tl.load(coefficients + _CONSTANT * count + tokens, mask, other=0.0)
+    gradient = tl.fma(exps.to(tl.float32), factor[:, None], constant[:, None])
     by_lane = load_targets_by_lane(targets, first_token, cached, TOKENS)
     if holds_target(by_lane, start + first_column) | (first_token + TOKENS > cached):
         target = tl.load(targets + tokens, mask, other=-1) - start
@@ -131,13 +133,15 @@ def recompute_tiles(
     maximum, log_sum, base, per_log = load_rows(coefficients + tokens, count, mask, 4)
     maximum, log_sum = maximum[:, None], log_sum[:, None]
     base, per_log = base[:, None], per_log[:, None]
+    constant = tl.load(coefficients + _CONSTANT * count + tokens, mask, other=0.0)[:, None]
     for piece in tl.static_range(len(pieces)):
         first = first_column + piece * PIECE
         z = transform(
             pieces[piece], bias, first, width, scale, softcap, inverse_temperature, CAPPED
         )
         logprobs = (z - maximum) - log_sum
-        gradient = exp(logprobs) * tl.fma(tl.maximum(logprobs, FLOOR), per_log, base)
+        per_p = tl.fma(tl.maximum(logprobs, FLOOR), per_log, base)
+        gradient = tl.fma(exp(logprobs), per_p, constant)
         if CAPPED:
             gradient *= softcap_slope(z, softcap, inverse_temperature)
         if has_factors != 0:

@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from fastalign.backends import gpu, interface
 from fastalign.backends import moments as algebra
@@ -21,7 +22,9 @@ from fastalign.backends.interface import (
     Backend,
     Cache,
     Coefficient,
+    Entries,
     HeadKind,
+    Incoming,
     Logits,
     Rows,
     Slab,
@@ -44,6 +47,7 @@ from fastalign.backends.preference_epilogue import (
     PreferenceOptions,
     PreferenceTerm,
 )
+from fastalign.backends.sparse import Bags, sparse_kernels
 
 #: The groups of kernels, each of which a call may use without the others.
 Part = Literal["logits", "head", "epilogues", "divergence"]
@@ -105,15 +109,18 @@ def compare(
     return [*trial.head(head or _PLAIN_HEAD, extras=False), *second]
 
 
-def _exact(
-    z: Tensor, targets: Tensor, grad_logprobs: Tensor, grad_entropy: Tensor | None
-) -> tuple[dict[str, Tensor], Tensor]:
+def _exact(z: Tensor, targets: Tensor, incoming: Incoming) -> tuple[dict[str, Tensor], Tensor]:
     """The log-probs and each of `OUTPUTS` for `z[n, V]`, and the gradient by `z`."""
     log_p = z.log_softmax(1)
     p = log_p.exp()
     entropy = -(p * log_p).sum(1)
     is_target = torch.zeros_like(z).scatter_(1, targets[:, None], 1)
+    grad_logprobs, grad_entropy, grad_normalizer, grad_total = incoming
     gradient = grad_logprobs[:, None] * (is_target - p)
+    if grad_normalizer is not None:
+        gradient += grad_normalizer[:, None] * p
+    if grad_total is not None:
+        gradient += grad_total[:, None]
     if grad_entropy is not None:
         gradient -= grad_entropy[:, None] * p * (log_p + entropy[:, None])
     logprobs = (log_p * is_target).sum(1)
@@ -176,6 +183,15 @@ class _Trial:
         targets[1], targets[-1] = 0, vocabulary - 1
         return targets
 
+    def _incoming(self, live: Tensor, *present: bool) -> tuple[Incoming, Incoming]:
+        """Gradients for the log-probs and the other fields that are `present`; and those, sent."""
+        drawn = self._random(len(Incoming._fields), len(live)) * live
+        drawn[-1] *= 2**-8  # it reaches every column
+        exact = Incoming._make(
+            x if on else None for x, on in zip(drawn, (True, *present), strict=True)
+        )
+        return exact, Incoming._make(x if x is None else self._send(x) for x in exact)
+
     def logits(self, extras: bool) -> Iterator[Finding]:
         batch, length, vocabulary = 2, 4, 17_001
         count = batch * length
@@ -185,8 +201,8 @@ class _Trial:
         z = x.roll(1, 0) * inverse_temperature[:, None]  # row n − 1 scores position n
         targets = self._targets(z)
         live = torch.arange(count, device="cpu") % length > 0
-        grad_logprobs, grad_entropy = self._random(2, count) * live
-        exact, gradient = _exact(z, targets, grad_logprobs, grad_entropy if extras else None)
+        incoming, upstream = self._incoming(live, extras, extras, extras)
+        exact, gradient = _exact(z, targets, incoming)
         gradient = (gradient * inverse_temperature[:, None]).roll(-1, 0)
 
         x[~live.roll(-1)] = math.nan
@@ -198,8 +214,7 @@ class _Trial:
         )
         stats = self._backend.logits_forward(logits, extras)
         out = self._unwritten(batch, length, vocabulary, dtype=self._dtype)
-        upstream = self._send(grad_logprobs), self._send(grad_entropy) if extras else None
-        self._backend.logits_backward(logits, stats, interface.Incoming(*upstream), out)
+        self._backend.logits_backward(logits, stats, upstream, out)
 
         yield from _values("logits", stats, {name: x * live for name, x in exact.items()}, extras)
         limit = _GRADIENT_LIMITS[self._dtype]
@@ -220,9 +235,9 @@ class _Trial:
             z = softcap * (z / softcap).tanh()
             slope -= (z / softcap).square()
         targets = self._targets(z)
-        grad_logprobs, grad_entropy = self._random(2, count)
+        incoming, upstream = self._incoming(targets >= 0, extras, True, extras or not softcap)
         z *= inverse_temperature[:, None]
-        exact, gradient = _exact(z, targets, grad_logprobs, grad_entropy if extras else None)
+        exact, gradient = _exact(z, targets, incoming)
         gradient *= slope * inverse_temperature[:, None] * scale
 
         rows = Rows(
@@ -242,15 +257,18 @@ class _Trial:
             slabs.append((columns, slab, cache))
         stats = self._backend.finish(moments, vocabulary, extras)
 
-        upstream = self._send(grad_logprobs), self._send(grad_entropy) if extras else None
         coefficients = algebra.coefficients(stats, *upstream)
         coefficients[Coefficient.BASE :] *= rows.inverse_temperature * scale
         coefficients[Coefficient.TARGET] *= self._send(slope.gather(1, targets[:, None])[:, 0])
+        ids, values = (targets[:, None] + targets.new_tensor([1, 600])), self._random(count, 2)
+        entries = Entries(self._send(ids, torch.int64), self._send(values))
+        dense, gradient = gradient, pad(gradient, (0, 600)).scatter_(1, ids, values)[:, :vocabulary]
         hidden_grad = kernels.new_hidden_grad()
         weight_grad = self._unwritten(vocabulary, size, dtype=self._dtype)
         bias_grad = self._unwritten(vocabulary)
         for columns, slab, cache in slabs:
             kernels.gradient(slab, coefficients, cache, None)
+            kernels.overwrite(slab, entries)
             kernels.write_weight_grad(weight_grad[columns])
             kernels.write_bias_grad(bias_grad[columns])
             kernels.add_hidden_grad(slab, hidden_grad)
@@ -273,8 +291,23 @@ class _Trial:
             slab = slab._replace(factors=self._send(factors[columns]))
             kernels.gradient(slab, coefficients, None, None)
             kernels.write_weight_grad(weight_grad[columns])
-        gradient *= factors.repeat(count, 1).scatter_(1, targets[:, None], 1)
+        gradient = dense * factors.repeat(count, 1).scatter_(1, targets[:, None], 1)
         yield _gradient("a shortlist's gradient", weight_grad, gradient.T @ hidden, limit)
+        yield from self._chosen_rows(hidden[:5], weight)
+
+    def _chosen_rows(self, hidden: Tensor, weight: Tensor) -> Iterator[Finding]:
+        kernels, count, width = sparse_kernels(self._backend), len(hidden), 19
+        ids = torch.randint(len(weight), (count, width), generator=self._generator, device="cpu")
+        ids[:, 3], ids[0, -1] = -1, len(weight) - 1
+        rows, shares = weight[ids] * (ids >= 0)[..., None], self._random(count, width) * (ids >= 0)
+        table, sent = self._send(weight, self._dtype), self._send(ids, torch.int64)
+        found = kernels.dot_rows(self._send(hidden, self._dtype), table, sent)
+        yield _value("the logits of given ids", found, (rows * hidden[:, None]).sum(2))
+        offsets = torch.arange(count + 1, device=self._device) * width
+        out = self._unwritten(*hidden.shape)
+        kernels.sum_bags(table, Bags(sent.view(-1), self._send(shares).view(-1), offsets), out)
+        limit = _GRADIENT_LIMITS[torch.float32]
+        yield _gradient("a support's gradient", out, (rows * shares[..., None]).sum(1), limit)
 
     def _squares(
         self, kernels: SlabKernels, whole: Slab, z: Tensor, slope: Tensor, targets: Tensor

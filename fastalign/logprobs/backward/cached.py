@@ -64,8 +64,7 @@ class Cached(Backward):
         else:
             count, cached = upstream.sync((upstream.active & (upstream.slots < self._count)).sum())
         try:
-            # The entropy's gradient needs log p itself, which the cache does not hold.
-            if cache is not None and cached > 0 and upstream.entropy is None:
+            if cache is not None and cached > 0 and upstream.suits_cache:
                 chosen = (
                     upstream.slots[upstream.positions[:cached]] if cached < self._count else None
                 )

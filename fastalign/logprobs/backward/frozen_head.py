@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fastalign.backends import moments as algebra
 from fastalign.backends.hidden_grad import HiddenGradSum
-from fastalign.backends.interface import Coefficient, Moment, Stats
+from fastalign.backends.interface import Coefficient, Incoming, Moment, Stats
 from fastalign.backends.per_token import raw_coefficients
 from fastalign.logprobs.backward.interface import Backward, Upstream
 from fastalign.logprobs.backward.recompute import Recompute
@@ -46,7 +46,8 @@ class FrozenHead(Backward):
         stats = walk.finish(moments, extras)
         if len(weight) > 0:
             ones = torch.ones_like(new_max)
-            maximum, log_sum, base, _, target = raw_coefficients(rows, stats, ones, None)
+            coefficients = raw_coefficients(rows, stats, Incoming(ones, None))
+            maximum, log_sum, base, _, target, _ = coefficients
             total *= (((new_max - maximum) - log_sum).exp() * base)[:, None]
             columns = rows.targets.clamp(0, len(weight) - 1)
             target = torch.where(columns == rows.targets, target, 0)
@@ -54,11 +55,11 @@ class FrozenHead(Backward):
         return stats
 
     def gradients(self, upstream: Upstream) -> Gradients:
-        if upstream.entropy is not None:
+        if not upstream.only_logprobs:
             return Recompute().gradients(upstream)
         upstream.sync()
         rows = self._direction[upstream.slots[upstream.positions]]
-        return Gradients(rows.mul_(upstream.logprobs[upstream.positions, None]))
+        return Gradients(rows.mul_(upstream.incoming.grad_logprobs[upstream.positions, None]))
 
 
 def _sum_others(walk: Walk, extras: bool) -> tuple[Tensor, Tensor]:

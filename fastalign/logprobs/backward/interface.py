@@ -10,7 +10,8 @@ from torch import Tensor
 
 from fastalign.backends.interface import IGNORED, Incoming, Stats
 from fastalign.backends.per_token import chosen_first, per_token
-from fastalign.logprobs.head_call import HeadCall, check_still_there, start_walk
+from fastalign.logprobs.entries import Picked, chain_rule, whole_gradient
+from fastalign.logprobs.head_call import HeadCall, check_still_there, numbers_of, start_walk
 from fastalign.logprobs.records import dense
 from fastalign.logprobs.sharding import Shard
 from fastalign.logprobs.slabs import Gradients, HeadCache, Needs, Walk
@@ -24,24 +25,45 @@ class Upstream:
         active: Bool: live, and with a gradient that is not exactly 0. Only these are multiplied.
         positions: The active ones, after `sync`.
         subset: The same, or None if every position is active.
+        picked: The logits of given ids, if those have a gradient.
     """
 
     positions: Tensor
     subset: Tensor | None
 
     def __init__(
-        self, call: HeadCall, live: LiveRows, shard: Shard, stats: Stats, incoming: Incoming
+        self,
+        call: HeadCall,
+        live: LiveRows,
+        shard: Shard,
+        stats: Stats,
+        incoming: Incoming,
+        picked: Picked | None = None,
     ) -> None:
         self.call, self.shard, self.needs = call, shard, Needs(*call.needs)
         # Saved-tensor hooks may give any tensor back with other strides.
         self.stats, self._order = dense(stats), live.order.contiguous()
-        self.logprobs, self.entropy = self._incoming = dense(incoming)
+        self.incoming, self.picked = dense(incoming), picked
         self._live_count: int = live.summary.tolist()[0]
         self._steps = per_token(call.backend, stats.logprobs)
         self._all_live = self._live_count == call.targets.shape[0]
         self.active, self._active_count = self._steps.active(
-            None if self._all_live else call.targets.contiguous(), self._incoming
+            None if self._all_live else call.targets.contiguous(), self.incoming
         )
+        if picked is not None:
+            self.active |= picked.is_nonzero() & (call.targets != IGNORED)
+            self._active_count = self.active.sum(0, keepdim=True)
+
+    @property
+    def only_logprobs(self) -> bool:
+        """Whether nothing but the label's log-prob has a gradient."""
+        return self.picked is None and all(x is None for x in self.incoming[1:])
+
+    @property
+    def suits_cache(self) -> bool:
+        """A cache holds `p · slope`. The entropy needs `log p`, and the mean the slope alone."""
+        needs_slope = self.incoming.grad_total is not None and numbers_of(self.call)[1] != 0
+        return self.incoming.grad_entropy is None and not needs_slope
 
     @property
     def scored(self) -> Tensor:
@@ -68,7 +90,7 @@ class Upstream:
         """The walk over `positions`, of which there must be some, and their `Coefficient` rows."""
         check_still_there(self.call)
         walk = start_walk(self.call, self.shard, self.subset)
-        return walk, self._steps.coefficients(walk.rows, self.stats, self._incoming, self.subset)
+        return walk, self._steps.coefficients(walk.rows, self.stats, self.incoming, self.subset)
 
     def differentiate(
         self,
@@ -78,7 +100,12 @@ class Upstream:
     ) -> Gradients:
         """The exact gradients, by `Walk.differentiate`."""
         walk, coefficients = self.walk()
-        return walk.differentiate(self.needs, coefficients, cache, slots, weight_grad)
+        entries = None
+        if self.picked is not None:
+            picked = self.picked.at(self.subset, self.shard.start)
+            chain = chain_rule(walk.rows, picked.logits)
+            entries = whole_gradient(picked, walk.rows.targets, coefficients, *chain)
+        return walk.differentiate(self.needs, coefficients, cache, slots, weight_grad, entries)
 
 
 class Backward(ABC):

@@ -17,7 +17,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from fastalign.backends import moments as algebra
-from fastalign.backends.interface import Coefficient, Rows, Slab, Squares, Stats, accumulator_dtype
+from fastalign.backends.interface import (
+    Coefficient,
+    Incoming,
+    Rows,
+    Slab,
+    Squares,
+    Stats,
+    accumulator_dtype,
+)
 from fastalign.backends.per_token import chosen_first, raw_coefficients
 from fastalign.logprobs.backward import sampling
 from fastalign.logprobs.backward.interface import Backward, Upstream
@@ -36,6 +44,9 @@ _CPU_SUMMED, _ACCELERATOR_SUMMED = 4096, 16384
 
 # Above this expected share, gathering costs about what it saves.
 _WORTHWHILE = 0.7
+
+#: Why backward is exact where the logits of given ids have a gradient.
+SPARSE = "id_logprobs or a support has a gradient"
 
 _last_share: float | None = None
 
@@ -94,21 +105,21 @@ class Shortlist(Backward):
         # The choice to go on must not depend on the draw, or the estimate would be biased. A NaN
         # anywhere makes the expected share NaN, and the comparison false.
         pays = (odds.sum(1) * tokens).sum() < _WORTHWHILE * vocabulary * tokens.sum()
-        has_entropy = (
-            tokens.new_zeros(()) if upstream.entropy is None else upstream.entropy.ne(0).any()
-        )
+        unbounded = _unbounded(upstream)
+        nonzero = [x.ne(0).any() for x in unbounded.values()]
         columns = chosen_first(kept.any(0))
         adds_up = len(kept) > 1 and upstream.needs.weight and upstream.call.adapter is None
         at_once = max(count, _CPU_SUMMED if kept.is_cpu else _ACCELERATOR_SUMMED)
         at_once = at_once if adds_up else max(vocabulary, 1)
         kept = _in_rows(kept[:, columns], at_once).transpose(0, 1)
         sizes = torch.cat([kept.any(1).sum(1, keepdim=True), kept.sum(2)], 1)
-        total, worthwhile, needs_log_p, *counts = upstream.sync(pays, has_entropy, tokens, sizes)
+        total, worthwhile, *counts = upstream.sync(pays, *nonzero, tokens, sizes)
+        reasons = [reason for reason in unbounded if counts.pop(0)]
         if total == 0:
             _last_share = 0.0
             return Gradients()
-        if needs_log_p or not worthwhile:
-            give_up("the entropy has a gradient" if needs_log_p else None)
+        if reasons or not worthwhile:
+            give_up(reasons[0] if reasons else None)
             return upstream.differentiate()
 
         lengths, counts = counts[: len(tokens)], counts[len(tokens) :]
@@ -131,9 +142,12 @@ class Shortlist(Backward):
         rows, vocabulary = self._rows, self._squares.shape[1]
         positions = upstream.scored
         stats = Stats(*(result.index_select(-1, positions) for result in upstream.stats))
-        coefficients = raw_coefficients(rows, stats, upstream.logprobs[positions], None)
+        by_logprobs, _, by_normalizer, _ = upstream.incoming
+        by_normalizer = None if by_normalizer is None else by_normalizer[positions]
+        incoming = Incoming(by_logprobs[positions], None, by_normalizer)
+        coefficients = raw_coefficients(rows, stats, incoming)
         coefficients = coefficients[Coefficient.BASE :] / coefficients[Coefficient.BASE].abs().max()
-        gains, _, at_target = coefficients.square()
+        gains, _, at_target, _ = coefficients.square()
         weighted = _in_rows(gains, self._block).amax(1, keepdim=True) * self._squares
         bounds = _in_rows(weighted.T, run // self._block).sum(2).T.sqrt()
 
@@ -223,6 +237,16 @@ class _Sums:
         shape = torch.Size((columns, self._walk.rows.hidden.shape[1]))
         like = self._coefficients if self._adds_up else self._walk.head.weight
         return self._walk.backend.empty_large(shape, like)
+
+
+def _unbounded(upstream: Upstream) -> dict[str, Tensor]:
+    """The gradients of which `s` says nothing, by the reason to give up if one is not 0."""
+    found = {
+        "the entropy has a gradient": upstream.incoming.grad_entropy,
+        "mean_logprobs has a gradient": upstream.incoming.grad_total,
+        SPARSE: None if upstream.picked is None else upstream.picked.grads,
+    }
+    return {reason: gradient for reason, gradient in found.items() if gradient is not None}
 
 
 def _target_logits(walk: Walk) -> Tensor:

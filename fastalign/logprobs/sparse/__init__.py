@@ -12,9 +12,12 @@ from torch import Tensor
 from torch.nn.functional import logsigmoid
 
 from fastalign.backends.interface import IGNORED, OUTPUTS, Detail
+from fastalign.logprobs.entries import below_maximum
 from fastalign.logprobs.lazy import LazyLogits
-from fastalign.logprobs.sparse.picks import PADDING, Measured, below_maximum, flat_ids, picks_of
-from fastalign.logprobs.sparse.slow import largest, measure
+from fastalign.logprobs.sparse.head_ops import measure_hidden
+from fastalign.logprobs.sparse.largest import largest
+from fastalign.logprobs.sparse.logits_ops import measure_logits
+from fastalign.logprobs.sparse.picks import PADDING, Measured, Plan, flat_ids, picks_of
 from fastalign.logprobs.targets import Targets
 from fastalign.logprobs.top_k import TopK
 
@@ -35,14 +38,18 @@ def sparse_fields(
     ids = None if ids is None else flat_ids("ids", ids, targets)
     support = None if support is None else flat_ids("support", support, targets)
     picks = picks_of(targets, ids, support)
-    walks = support is None or bool(outputs) or top_k is not None
-    dense_grad = (
-        support is None
-        or entropy_grad is not False
-        or any(name in NORMALIZER_OUTPUTS for name in outputs)
+    has_normalizer = any(name in NORMALIZER_OUTPUTS for name in outputs)
+    plan = Plan(
+        walks=support is None or bool(outputs) or top_k is not None,
+        keeps=support is None or has_normalizer,
     )
     extras = any(name != "logsumexp" for name in outputs)
-    found = measure(logits, targets, picks, walks, dense_grad, extras, entropy_grad)
+    if isinstance(logits, LazyLogits):
+        if entropy_grad is False and (ids is not None or has_normalizer):
+            entropy_grad = None  # False promises that only the label's log-prob has a gradient
+        found = measure_hidden(logits, targets, picks, plan, extras, entropy_grad)
+    else:
+        found = measure_logits(logits, targets, picks, plan, extras)
 
     fields: dict[str, Tensor | TopK] = {"logprobs": found.logprobs}
     fields |= {name: _output(found, name) for name in outputs}
@@ -72,7 +79,8 @@ def _output(found: Measured, name: str) -> Tensor:
 
 
 def _over_vocabulary(found: Measured, logits: Tensor, ids: Tensor, labels: Tensor) -> Tensor:
-    values = below_maximum(logits, found.details) - found.log_sum[:, None]
+    maximum, log_sum = found.details[: Detail.LOG_SUM + 1]
+    values = below_maximum(logits, maximum, log_sum) - found.log_sum[:, None]
     return _complete(values, ids, labels, found.logprobs)
 
 

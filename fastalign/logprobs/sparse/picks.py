@@ -8,11 +8,15 @@ import torch
 from torch import Tensor
 
 from fastalign.arguments import INTEGER_DTYPES, check_tensor
-from fastalign.backends.interface import IGNORED, Detail, Stats
+from fastalign.backends.interface import IGNORED, Detail, Incoming, Stats
+from fastalign.logprobs.entries import Picked
 from fastalign.logprobs.targets import Targets
 
 #: The id that stands for no entry.
 PADDING = -1
+
+#: The fields of `Measured` that have gradients.
+DIFFERENTIABLE = ("logprobs", "entropy", "log_sum", "mean", "id_logits")
 
 
 class Picks(NamedTuple):
@@ -25,6 +29,30 @@ class Picks(NamedTuple):
 
     ids: Tensor
     bounds: Tensor
+
+    def checked(self, logits: Tensor, vocabulary: int) -> Tensor:
+        """Gives `logits[N, K]` 0 for padding, and NaN for an id outside the vocabulary."""
+        outside = (self.ids < PADDING) | (self.ids >= vocabulary)
+        return logits.masked_fill_(self.ids == PADDING, 0).masked_fill_(outside, torch.nan)
+
+
+class Plan(NamedTuple):
+    """Whether forward `walks` the vocabulary, and whether it `keeps` anything for a second walk."""
+
+    walks: bool
+    keeps: bool
+
+
+class PickGrads(NamedTuple):
+    """The gradient of `Measured.id_logits`, if it has one."""
+
+    grad_id_logits: Tensor | None
+
+    def of(self, picks: Picks, saved: Measured) -> Picked | None:
+        """With the ids and the logits that it belongs to."""
+        if self.grad_id_logits is None or picks.ids.numel() == 0:
+            return None
+        return Picked(picks.ids, saved.id_logits, self.grad_id_logits)
 
 
 class Measured(NamedTuple):
@@ -44,6 +72,17 @@ class Measured(NamedTuple):
     mean: Tensor
     id_logits: Tensor
     key: Tensor
+
+    @staticmethod
+    def of(stats: Stats, id_logits: Tensor, key: Tensor) -> Measured:
+        """An operator's results may not share memory."""
+        log_sum, mean = (stats.details[int(x)].clone() for x in (Detail.LOG_SUM, Detail.MEAN_LOGIT))
+        return Measured(*stats, log_sum, mean, id_logits, key)
+
+    def incoming(self, grads: Measured) -> tuple[Incoming, PickGrads]:
+        """From autograd's. `Incoming.per_logit` is still to be applied."""
+        incoming = Incoming(*Incoming.of(self, grads)[:2], grads.log_sum, grads.mean)
+        return incoming, PickGrads(grads.id_logits)
 
     def stats(self) -> Stats:
         """The first fields."""
@@ -101,15 +140,3 @@ def check_bounds(bounds: Tensor, vocabulary: int) -> None:
             f"Label {stray_label} is not in its position's support, so it cannot have been sampled "
             "from it. The support lines up with the labels and is never shifted."
         )
-
-
-def below_maximum(logits: Tensor, details: Tensor) -> Tensor:
-    """`logits[n, K] − Detail.MAX`.
-
-    The two may come from sums in different orders, and that rounding would swamp a confident
-    token's `1 − p`. Where the likeliest entry has over 60%, no other is within 0.4 of it. So a logit
-    that near is the maximum itself.
-    """
-    below = logits - details[int(Detail.MAX), :, None]
-    is_maximum = (details[int(Detail.LOG_SUM), :, None] < 0.5) & (below > -0.2)
-    return torch.where(is_maximum, below - below.detach(), below)

@@ -98,8 +98,7 @@ void check(const Kernels& kernels, Dtype dtype, double limit) {
   const Tensor3 tensor = {logits.matrix.data, dtype, 1, kTokens, kColumns, 0, kColumns, 1};
   kernels.logits_forward({tensor, targets.data(), nullptr, 0}, true, stats, 2);
   expect("a log-prob from logits", logprob, softmax(z), 1e-6);
-  kernels.logits_backward({tensor, targets.data(), nullptr, 0}, stats, &ones[0], nullptr, tensor,
-                          2);
+  kernels.logits_backward({tensor, targets.data(), nullptr, 0}, stats, {&ones[0]}, tensor, 2);
   expect("the logits' gradient", [&](int64_t i) { return logits[i]; }, z, limit);
 
   const Array hidden = random_array(dtype, kTokens, kHidden, 1 / 32.f);
@@ -123,12 +122,13 @@ void check(const Kernels& kernels, Dtype dtype, double limit) {
       {hidden.matrix, targets.data(), ones.data(), 1, 0}, 2, {1 << 20, 1 << 24}, true));
   const Slab slab = {0, weight.matrix, nullptr};
   Array cached(dtype, kColumns, 64), weight_grad(dtype, kColumns, kHidden);
-  std::vector<float> moments(kRunningRows * kTokens), maxima(2 * 64), rows(5 * kTokens);
+  std::vector<float> moments(kRunningRows * kTokens), maxima(2 * 64),
+      rows(kCoefficientRows * kTokens);
   std::fill_n(&moments[kMax * kTokens], kTokens, kLowest);
   slabs->forward(slab, moments.data(), {cached.matrix, maxima.data()}, false);
   for (int64_t n = 0; n < kTokens; ++n) {
     finish(load_moments(&moments[n], kTokens), kColumns, false, stats, n);
-    const Coefficients c = coefficients(stats, n, 1, 0, 1);
+    const Coefficients c = coefficients(stats, {&ones[0]}, n, 1);
     int row = 0;
     for (float x : {c.max, c.log_sum, c.base, c.per_log, c.target}) rows[row++ * kTokens + n] = x;
   }

@@ -19,6 +19,7 @@ ARCHITECTURES = ("sm_75", "sm_80", "sm_90", "sm_100")
 KERNELS = {
     "logits_forward": 6,
     "logits_backward": 6,
+    "dot_rows": 3,
     "slab_forward": 6,
     "merge_tiles": 1,
     "cached_gradient": 3,

@@ -1,0 +1,81 @@
+"""The logits of a few ids for each token, and their gradients, with no walk over the head."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from fastalign.backends.interface import accumulator_dtype
+from fastalign.backends.sparse import Bags, chunk_length, sparse_kernels
+from fastalign.logprobs.entries import Picked, chain_rule
+from fastalign.logprobs.slabs import Gradients, Needs, Walk
+
+
+def logits_at(walk: Walk, ids: Tensor) -> Tensor:
+    """`z[n, K]` on every rank, for ids that count from this rank's first column."""
+    (weight, bias, shard, _), rows = walk.head, walk.rows
+    ids = _own(walk, ids)
+    logits = rows.hidden.new_zeros(ids.shape, dtype=accumulator_dtype(rows.hidden.dtype))
+    for run, table, places in _tables(walk, ids):
+        logits[run] = sparse_kernels(walk.backend).dot_rows(rows.hidden[run], table, places)
+    if bias is not None and len(weight) > 0:
+        logits += bias[ids.clamp(min=0)].to(logits.dtype).masked_fill_(ids < 0, 0)
+    logits = (logits if shard.group is None else shard.add_up(logits)) * rows.scale
+    if rows.softcap:
+        logits = rows.softcap * (logits / rows.softcap).tanh()
+    return logits * rows.inverse_temperature[:, None]
+
+
+def gradients_at(walk: Walk, picked: Picked, needs: Needs) -> Gradients:
+    """From the gradients of `logits_at` alone."""
+    (weight, _, _, adapter), hidden = walk.head, walk.rows.hidden
+    kernels, (factor, slope) = sparse_kernels(walk.backend), chain_rule(walk.rows, picked.logits)
+    ids = _own(walk, picked.ids).masked_fill_(picked.grads == 0, -1)
+    weights = (picked.grads * factor * slope).masked_fill_(ids < 0, 0).contiguous()
+    rows_grad = weight_grad = bias_grad = None
+    if needs.hidden:
+        rows_grad = weights.new_zeros(hidden.shape)
+        for run, table, places in _tables(walk, ids):
+            offsets = torch.arange(len(places) + 1, device=ids.device) * ids.shape[1]
+            bags = Bags(places.view(-1), weights[run].view(-1), offsets)
+            kernels.sum_bags(table, bags, rows_grad[run])
+    if needs.weight and len(weight) > 0:
+        places, operand = (ids, hidden) if adapter is None else adapter.rows_of(ids, hidden)
+        weight_grad = walk.empty_weight_grad() if adapter is None else walk.zero_weight_grad()
+        kernels.sum_bags(operand, _by_id(places, weights, len(weight_grad)), weight_grad)
+    if needs.bias and len(weight) > 0:
+        bias_grad = weights.new_empty(len(weight))
+        ones = weights.new_ones(len(hidden), 1)
+        kernels.sum_bags(ones, _by_id(ids, weights, len(weight)), bias_grad[:, None])
+    return Gradients(rows_grad, weight_grad, bias_grad)
+
+
+def _own(walk: Walk, ids: Tensor) -> Tensor:
+    """−1 for the ids that are not this rank's."""
+    return ids.masked_fill((ids < 0) | (ids >= len(walk.head.weight)), -1).contiguous()
+
+
+def _tables(walk: Walk, ids: Tensor) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Runs of tokens, rows that the kernels can read, and the places of the run's ids in those."""
+    head, hidden = walk.head, walk.rows.hidden
+    if len(head.weight) == 0:
+        return
+    if not walk.converts:
+        yield slice(None), head.weight, ids
+        return
+    step = chunk_length(hidden, ids.shape[1] * hidden.shape[1])
+    step += -step % 8  # so that each run's hidden states are aligned as the first's
+    for first in range(0, len(ids), step):
+        some = ids[first : first + step]
+        places = torch.arange(some.numel(), device=ids.device).view_as(some)
+        table = head.gather(some.clamp(min=0).view(-1), hidden).contiguous()
+        yield slice(first, first + step), table, places.masked_fill_(some < 0, -1)
+
+
+def _by_id(ids: Tensor, weights: Tensor, count: int) -> Bags:
+    """For each of `count` ids, the tokens that picked it, in their order."""
+    rising, order = ids.masked_fill(ids < 0, count).view(-1).sort(stable=True)
+    offsets = torch.searchsorted(rising, torch.arange(count + 1, device=ids.device))
+    return Bags(order // ids.shape[1], weights.view(-1)[order], offsets)

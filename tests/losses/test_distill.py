@@ -52,7 +52,7 @@ def test_a_top_k_matches_float64(kind, tail, form):
 
 @every_kind
 @every_tail
-@pytest.mark.parametrize(("sharpness", "count"), [(1, 8), (2, 64)], ids=["tails", "tiny_tails"])
+@pytest.mark.parametrize(("sharpness", "count"), [(1, 8), (1, 64), (2, 64)])
 def test_a_top_k_near_agreement(kind, tail, sharpness, count):
     hidden, head, labels = peaked((4, 16), vocabulary=500, live=1)
     hidden, labels = (sharpness * hidden).requires_grad_(), torch.zeros_like(labels)

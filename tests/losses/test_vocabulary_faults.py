@@ -153,8 +153,10 @@ def test_autocast_and_checkpointing(name):
     assert_gradients(*gradients, torch.bfloat16)
 
 
-@every_loss
+@pytest.mark.parametrize("name", ["whole", "renormalize", "dft", "exact_kl", "support"])
 def test_one_graph_gives_the_eager_results(name):
+    """`test_schedules` compiles the others."""
+
     def loss(data, head, temperature):
         return call(name, data, head, temperature=temperature, aggregation="sequence_mean")
 

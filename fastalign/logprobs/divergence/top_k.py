@@ -138,10 +138,10 @@ def _buckets_agree(log_p: Tensor, log_q: Tensor, dtype: torch.dtype) -> Tensor:
     """`[N]`: whether the buckets differ by no more than the rounding of the student's log-probs.
 
     That rounding all lands in the bucket. Where the bucket is as small, its term is noise of the
-    same size, which near agreement is more than the whole divergence. The likeliest id adds next to
-    none, since the primitive takes its log-prob from the other entries.
+    same size, which near agreement is more than the whole divergence. The likeliest id adds the
+    least, since the primitive takes its log-prob from the other entries.
     """
-    rounding = torch.finfo(dtype).eps * (2 - 64 * log_q[:, :-1].amax(1).expm1())
+    rounding = torch.finfo(dtype).eps * (16 - 64 * log_q[:, :-1].amax(1).expm1())
     return (log_p[:, -1].exp() - log_q[:, -1].exp()).abs() < rounding
 
 

@@ -11,6 +11,8 @@ import fastalign
 from fastalign import LazyLogits
 from fastalign.backends import moments
 from fastalign.integrations.verl import linear_cross_entropy
+from tests.suite import picks
+from tests.suite.cases import Case
 from tests.suite.test_shortlist import excess, text_like
 
 VOCAB, WIDTH = 1001, 24
@@ -62,7 +64,8 @@ def shard_and_group(dtype, frozen, entropy, options):
     lazy = LazyLogits(hidden, weight, bias, process_group=dist.group.WORLD, **options)
     stats = fastalign.token_stats(lazy, labels, outputs=OUTPUTS, temperature=0.8)
     objective(stats.logprobs, stats.entropy if entropy else None).backward()
-    assert_close(vars(stats), expected, atol=1e-4, rtol=0, check_dtype=False)
+    found = {name: getattr(stats, name) for name in expected}
+    assert_close(found, expected, atol=1e-4, rtol=0, check_dtype=False)
     tolerance = 1e-5 if dtype == torch.float32 else 1e-2
     assert_near(hidden.grad, wide[0].grad, tolerance)
     if not frozen:
@@ -84,6 +87,30 @@ def shard_and_group(dtype, frozen, entropy, options):
 )
 def test_uneven_and_empty_shards(ranks, dtype, frozen, entropy, options):
     ranks.run(shard_and_group, dtype, frozen, entropy, options)
+
+
+def ids_and_supports():
+    *leaves, labels = problem()
+    case = Case(tuple(leaves), labels, {"softcap": 9.0})
+    exact, ids = case.exact(), picks.likely_ids(case)
+    ids[2, :, 0] = 700  # the shard of one entry
+    own = [leaves[0], *(mine(x).requires_grad_() for x in leaves[1:])]
+    sharded = Case(tuple(own), labels, {**case.head, "process_group": dist.group.WORLD})
+    best = picks.fused(sharded, (), return_top_k=3).top_k
+    assert_close(vars(best), vars(picks.fused(case, (), return_top_k=3).top_k))
+    for support, names in ((None, picks.FIELDS), (picks.with_labels(case, ids), ["id_logprobs"])):
+        found = picks.fused(sharded, ids=ids, support=support)
+        totals = []
+        for stats in (found, picks.naive(exact, ids, support)):
+            totals.append(sum(objective(getattr(stats, name)) for name in names))
+        assert_close(*totals, check_dtype=False, atol=1e-3, rtol=0)
+        gradients, wanted = sharded.gradients(totals[0]), exact.gradients(totals[1])
+        for pair in zip(gradients, (wanted[0], *map(mine, wanted[1:])), strict=True):
+            assert_near(*pair)
+
+
+def test_ids_and_supports_across_shards(ranks):
+    ranks.run(ids_and_supports)
 
 
 def shortlists(frozen, one_is_exact):

@@ -102,17 +102,17 @@ def test_the_bounds_share_the_live_rows_sync():
     assert [x.tolist() for x in found] == [[0, 2, 1], [2, 0, 4], bounds.tolist()]
 
 
-def test_nothing_is_read_back_from_logits():
+def test_nothing_is_read_back_from_logits(monkeypatch):
     """A meta tensor raises on any sync."""
     logits = torch.empty(2, 3, 50, device="meta", requires_grad=True)
     labels, ids = (torch.empty(2, 3, *k, dtype=torch.long, device="meta") for k in ((), (4,)))
-    with mock.patch("fastalign.logprobs.logits_ops.check_allocated"):
-        with mock.patch("fastalign.logprobs.operators._needs_no_dispatch", return_value=True):
-            for support in (None, ids):
-                stats = fa.token_stats(
-                    logits, labels, outputs=FIELDS[1:4], ids=ids, support=support, return_top_k=2
-                )
-                sum(getattr(stats, name).sum() for name in FIELDS).backward()
+    monkeypatch.setattr("fastalign.logprobs.logits_ops.check_allocated", lambda *_: None)
+    monkeypatch.setattr("fastalign.logprobs.operators._needs_no_dispatch", lambda _: True)
+    for support in (None, ids):
+        stats = fa.token_stats(
+            logits, labels, outputs=FIELDS[1:4], ids=ids, support=support, return_top_k=2
+        )
+        sum(getattr(stats, name).sum() for name in FIELDS).backward()
     assert logits.grad.shape == logits.shape
 
 
@@ -159,12 +159,12 @@ class Largest(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("target", [CPU, TORCH], ids=lambda target: target.id)
+@pytest.mark.parametrize("where", [CPU, TORCH], ids=lambda where: where.id)
 @pytest.mark.parametrize("layout", ["transposed", "autocast"])
-def test_a_head_that_is_converted_is_gathered_in_runs(monkeypatch, target, layout):
+def test_a_head_that_is_converted_is_gathered_in_runs(monkeypatch, where, layout):
     monkeypatch.setattr(sparse, "_CPU_CHUNK", 2000)
     hidden, weight, labels = (x.bfloat16().to(x.dtype) for x in peaked((60,)))
-    case = build(target, "head", hidden, weight, labels)
+    case = build(where, "head", hidden, weight, labels)
     support, exact = with_labels(case, likely_ids(case)), case.exact()
     if layout == "transposed":
         case = replace(case, tensors=(case.tensors[0], case.tensors[1].T.contiguous().T))
@@ -221,7 +221,7 @@ def test_grad_noise_gives_way(name, by_support, reason):
 
 def test_grad_noise_takes_the_normalizer():
     hidden, weight, labels = peaked((40,), 24, 3000)
-    case = build(CPU, "head", hidden, 2 * weight, labels, grad_noise=0.01)
+    case = build(CPU, "head", hidden, 4 * weight, labels, grad_noise=0.01)
     exact = case.exact()
     found, wanted = (
         each.gradients(stats.logsumexp * 3 - stats.logprobs)[0]

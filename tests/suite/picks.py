@@ -68,4 +68,4 @@ def assert_fields(case, names, *, run=fused, **picks):
         # Some tokens have a gradient through one field only, and some through none.
         upstream = torch.randn(pair[1].shape) * (torch.rand(pair[1].shape) < 0.7)
         totals = [t + (x * upstream.to(x)).sum() for t, x in zip(totals, pair, strict=True)]
-    assert_gradients(case.gradients(totals[0]), exact_case.gradients(totals[1]))
+    assert_gradients(torch.autograd.grad(totals[0], case.leaves), exact_case.gradients(totals[1]))

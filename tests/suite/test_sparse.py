@@ -76,7 +76,7 @@ def test_a_support_gives_the_same_bits_with_the_entropy_and_other_padding(target
 @pytest.mark.parametrize("form", BOTH)
 def test_near_agreement_with_a_teacher_in_bfloat16(target, form):
     """The softmax's gradient and the ids' own cancel to a hundredth of either."""
-    logits = torch.cat([torch.randn(4, 5) + 16, torch.randn(4, 40)], 1).bfloat16()
+    logits = torch.cat([torch.randn(4, 5), torch.randn(4, 40) - 16], 1).bfloat16()
     case = with_logits(target, form, logits, [0, 1, 7, 2], dtype=torch.bfloat16)
     ids, exact = torch.arange(5).repeat(4, 1), case.exact()
     teacher = (logits[:, :5] + 0.01 * torch.randn(4, 5)).softmax(1)

@@ -7,6 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import fastalign as fa
+from fastalign.logprobs.sparse import head_ops as sparse_head_ops
 from tests.suite.cases import FORMS, assert_gradients, build, peaked
 from tests.targets import Target
 
@@ -50,6 +51,15 @@ def test_opcheck_passes_for_every_operator():
         for inplace in (True, False):
             options = {"entropy_coef": 0.1, "inplace_backward": inplace}
             fa.grpo_loss(hidden @ weight.T, labels, torch.ones(2), **options).loss.backward()
+        earlier = set(recorder.calls)
+        for source, inplace in (
+            (head, False),
+            (hidden @ weight.T, False),
+            (hidden @ weight.T, True),
+        ):
+            options = {"ids": labels[..., None], "return_top_k": 2, "inplace_backward": inplace}
+            fa.token_stats(source, labels, **options).id_logprobs.sum().backward()
+        sparse_head_ops.live_rows_and_bounds((labels.view(-1), torch.zeros(6, dtype=torch.long)))
 
     names = {op.name() for op in recorder.calls}
     registered = torch._C._dispatch_get_all_op_names()
@@ -58,6 +68,8 @@ def test_opcheck_passes_for_every_operator():
         "head_forward": 3,
         "divergence_forward": 3,
         "logits_forward": 1,
+        "sparse_head_forward": 3,
+        "sparse_logits_forward": 1,
         "preference_epilogue": 1,
         "policy_epilogue": 2,
     }
@@ -65,7 +77,9 @@ def test_opcheck_passes_for_every_operator():
         name = op.name().removeprefix("fastalign::")
         for argument in arguments[: differentiable.get(name, 0)]:
             argument.requires_grad_()
-        torch.library.opcheck(op, arguments)
+        # tests/logprobs/test_sparse.py compiles the later ones, which is the slow check.
+        quick = {"test_utils": ("test_schema", "test_autograd_registration", "test_faketensor")}
+        torch.library.opcheck(op, arguments, **({} if op in earlier else quick))
 
 
 @pytest.mark.parametrize(("form", "compiler"), [("head", "inductor"), ("logits", "aot_eager")])

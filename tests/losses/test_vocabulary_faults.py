@@ -153,14 +153,15 @@ def test_autocast_and_checkpointing(name):
     assert_gradients(*gradients, torch.bfloat16)
 
 
-@every_loss
+@pytest.mark.parametrize("name", ["whole", "renormalize", "dft", "exact_kl", "support"])
 def test_one_graph_gives_the_eager_results(name):
+    """`test_schedules` compiles the others."""
+
     def loss(data, head, temperature):
         return call(name, data, head, temperature=temperature, aggregation="sequence_mean")
 
     torch.compiler.reset()
-    backend = "aot_eager" if name in ("bucket", "exact_kl") else "eager"
-    compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend=backend)
+    compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend="eager")
     for shape, stance in (((3, 5), "default"), ((4, 9), "fail_on_recompile")):
         data, head = Data.draw(shape)
         with torch.compiler.set_stance(stance):

@@ -12,7 +12,7 @@ from fastalign import LazyLogits, TokenStats, TopK
 from fastalign.integrations.hf.call import ModelCall
 from fastalign.integrations.hf.divergence import divergence_from, head_output_of, teacher_call
 from fastalign.integrations.hf.scoring import Options, as_fields
-from fastalign.logprobs.divergence import check_options
+from fastalign.logprobs.divergence import check_options, check_tail
 from fastalign.logprobs.lazy import check_backward_options
 from fastalign.logprobs.stats import with_origin
 
@@ -178,7 +178,8 @@ def token_divergence(
         raise ValueError("teacher_kwargs would be ignored, since the teacher is a TopK.")
     if model_kwargs.pop("grad_noise", 0):
         raise ValueError("A divergence's backward is always exact; leave grad_noise out.")
-    check_options(kind, jsd_weight)
+    check_options(kind, jsd_weight, tail)
+    check_tail(teacher, tail)
     check_backward_options(0.0, cache_bytes)
     options = Options(
         (), temperature, backend, cache_bytes=cache_bytes, share_prefixes=share_prefixes

@@ -34,6 +34,11 @@ def check_teacher(teacher: object, tail: str) -> None:
             f"teacher must be logits, a LazyLogits or a TopK, got {type(teacher).__name__}. "
             "token_stats(..., return_top_k=K).top_k is a TopK, and so is TopK(ids, logprobs)."
         )
+    check_tail(teacher, tail)
+
+
+def check_tail(teacher: object, tail: str) -> None:
+    """The last of those checks, which holds for a model too."""
     if tail != "bucket" and not isinstance(teacher, TopK):
         raise ValueError("Only a TopK teacher has a tail; this one would ignore it. Leave it out.")
 

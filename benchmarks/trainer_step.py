@@ -1,4 +1,4 @@
-"""A whole training step of TRL's DPO, GRPO and distillation trainers on real data, stock and patched.
+"""A whole training step of TRL's DPO, GRPO and distillation trainers, stock and patched.
 
 python -m benchmarks.trainer_step --data FOLDER [--steps N] [--output FILE]
 python -m benchmarks.trainer_step --publish
@@ -257,7 +257,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--data", type=Path, help=f"the folder of {FILES['dpo']} and {FILES['grpo']}")
+    parser.add_argument(
+        "--data", type=Path, help=f"the folder of {FILES['dpo']} and {FILES['grpo']}"
+    )
     parser.add_argument("--tasks", nargs="+", choices=FILES, default=list(FILES))
     parser.add_argument("--steps", type=int, default=3, help="timed steps of each run")
     parser.add_argument("--model", default=real_model.MODEL, help="of Llama's layout")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+import copy
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -86,6 +87,32 @@ def with_adapter(
     """Gives a whole, frozen head one of `logprobs.adapters`, and the states that go with that."""
     logits._hidden, logits._adapter, logits._replaced = states, adapter, list(replaced)
     return logits
+
+
+def changed(
+    logits: LazyLogits,
+    *,
+    hidden: Callable[[Tensor], Tensor] = lambda x: x,
+    head: Callable[[Tensor], Tensor] = lambda x: x,
+) -> LazyLogits:
+    """A copy, with one function applied to its hidden states and one to each tensor of its head."""
+    other = copy.copy(logits)
+    other._hidden, other._weight = hidden(logits._hidden), head(logits._weight)
+    other._bias, other._adapter = (
+        x if x is None else head(x) for x in (other._bias, other._adapter)
+    )
+    return other
+
+
+def without_noise(source: Any) -> Any:
+    """`source` with no `grad_noise`, for a pass beside one whose backward is exact anyway."""
+    if not isinstance(source, LazyLogits) or source._numbers[2] == 0:
+        return source
+    exact = object.__new__(LazyLogits)
+    for name in LazyLogits.__slots__:
+        setattr(exact, name, getattr(source, name))
+    exact._numbers = [*source._numbers[:2], 0.0]
+    return exact
 
 
 def check_backward_options(

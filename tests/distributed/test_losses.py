@@ -8,10 +8,11 @@ import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from fastalign import adaptive_gamma, is_reshape_loss, kto_loss, sft_loss
+from fastalign import LazyLogits, adaptive_gamma, is_reshape_loss, kto_loss, sft_loss
 from fastalign.integrations import hf
 from tests.distributed.test_wrappers import global_batch, share_of
 from tests.integrations.models import assert_same_gradients, gradients, own_logprobs, tiny_model
+from tests.losses import distillation
 
 
 def sft(logprobs, labels, reference, score, group, **options):
@@ -65,6 +66,24 @@ def whole_batch_on_each_rank(name):
 @pytest.mark.parametrize("name", LOSSES)
 def test_loss_and_batch_statistics(ranks, name):
     ranks.run(whole_batch_on_each_rank, name)
+
+
+def with_a_sharded_head():
+    torch.manual_seed(0)
+    data, head = distillation.Data.draw()
+    rows = torch.arange(len(head)).tensor_split(dist.get_world_size())[dist.get_rank()]
+    for name, loss in distillation.LOSSES.items():
+        results = []
+        for part, group in ((head, None), (head[rows], dist.group.WORLD)):
+            sides = (LazyLogits(x, part, process_group=group) for x in (data.hidden, data.other))
+            found = loss(*sides, data)
+            by_hidden, by_head = torch.autograd.grad(found.loss, (data.hidden, head))
+            results.append({name: (found, by_hidden, by_head[rows])})
+        assert_close(*results)
+
+
+def test_losses_that_read_more_than_the_label_with_a_sharded_head(ranks):
+    ranks.run(with_a_sharded_head)
 
 
 def gamma():

@@ -216,4 +216,4 @@ def test_a_bad_teacher_gives_nan_where_it_cannot_be_read():
     compiled = torch.compile(fa.distill_loss, fullgraph=True, backend="eager")
     for teacher, _ in BAD_TEACHERS:
         teacher = fa.TopK(teacher.ids.contiguous(), teacher.logprobs)
-        assert compiled(torch.zeros(2, 3, 5), IDS[..., 0], teacher).loss.isnan()
+        assert compiled(torch.zeros(2, 3, 5), IDS[..., 0], teacher, tail="renormalize").loss.isnan()

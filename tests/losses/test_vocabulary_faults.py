@@ -153,9 +153,9 @@ def test_autocast_and_checkpointing(name):
     assert_gradients(*gradients, torch.bfloat16)
 
 
-@pytest.mark.parametrize("name", ["whole", "renormalize", "dft", "exact_kl", "support"])
+@pytest.mark.parametrize("name", ["whole", "exact_kl", "support"])
 def test_one_graph_gives_the_eager_results(name):
-    """`test_schedules` compiles the others."""
+    """`test_schedules` compiles a `TopK` teacher and SFT's options."""
 
     def loss(data, head, temperature):
         return call(name, data, head, temperature=temperature, aggregation="sequence_mean")

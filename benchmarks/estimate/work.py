@@ -139,6 +139,7 @@ _KERNELS: dict[str, Callable[[SimpleNamespace], Counts]] = {
     "scale_rows": _scale_rows,
     "fold_tiles": lambda a: {"bytes": 8 * a.count * a.pieces + 2 * a.moments.nbytes},
     "rescale_cache": lambda a: {"bytes": (4 + 4 / _PIECE) * a.cached * a.width},
+    "dot_chosen_rows": lambda a: {"bytes": a.ids.numel() * a.SIZE * a.table.itemsize},
     "score_logits": _each_tensor_once,
     "differentiate_logits": _each_tensor_once,
     "finish_moments": _each_tensor_once,

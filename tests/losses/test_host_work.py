@@ -13,7 +13,7 @@ import fastalign as fa
 
 #: By start and live positions: torch operations and launches, as docs/benchmarks.md has them.
 BOUNDS = {
-    ("logits", 8): {"cpu": (16, 6), "card": (17, 4)},
+    ("logits", 8): {"cpu": (16, 7), "card": (17, 4)},
     ("hidden", 8): {"cpu": (33, 14), "card": (57, 9)},
     ("hidden", 6): {"cpu": (49, 14), "card": (78, 9)},
 }

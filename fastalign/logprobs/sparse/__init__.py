@@ -6,6 +6,7 @@ The operators return a few logits and the normalizer. The fields are plain PyTor
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -33,7 +34,7 @@ def sparse_fields(
     ids: Tensor | None,
     support: Tensor | None,
     top_k: int | None,
-) -> dict[str, Tensor | TopK]:
+) -> dict[str, Any]:
     """Flat `TokenStats` fields; see `stats.compute`."""
     ids = None if ids is None else flat_ids("ids", ids, targets)
     support = None if support is None else flat_ids("support", support, targets)
@@ -51,7 +52,7 @@ def sparse_fields(
     else:
         found = measure_logits(logits, targets, picks, plan, extras)
 
-    fields: dict[str, Tensor | TopK] = {"logprobs": found.logprobs}
+    fields: dict[str, Any] = {"logprobs": found.logprobs}
     fields |= {name: _output(found, name) for name in outputs}
     if support is not None:
         width = 0 if ids is None else ids.shape[1]

@@ -9,7 +9,9 @@ import pytest
 import torch
 
 import fastalign as fa
+from fastalign.backends import registry
 from fastalign.backends.choices import PIN
+from fastalign.backends.interface import Incoming, Logits, Stats
 from fastalign.backends.triton.tiles import tiling_for
 from tests.backends.triton.stand_in import CARDS, on_card, resources, stand_in_card, train_head
 from tests.backends.triton.targets import tf32_allowed
@@ -89,6 +91,15 @@ def test_passes_over_transposed_logits(card):
     logits = on_card(VOCABULARIES[2], 16_385).T.requires_grad_()
     fa.token_logprobs(logits, on_card(16_385, dtype=torch.long), backend="triton").sum().backward()
     assert len(distinct(card)) == 2
+
+
+def test_given_ids_and_the_normalizers_gradients(card):
+    backend, logits = registry.load("triton"), on_card(8, 512, VOCABULARIES[0])
+    backend.dot_rows(on_card(99, 896), on_card(500, 896), on_card(99, 65, dtype=torch.long))
+    call = Logits(logits, on_card(4096, dtype=torch.long), None, 0)
+    incoming = Incoming(*[on_card(4096, dtype=torch.float32)] * 4)
+    backend.logits_backward(call, Stats.empty(4096, logits), incoming, logits)
+    assert [bool(count(WIDE_LOAD, launch)) for launch in distinct(card)] == [True, True]
 
 
 def matmul_launches(card):

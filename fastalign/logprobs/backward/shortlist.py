@@ -106,20 +106,21 @@ class Shortlist(Backward):
         # anywhere makes the expected share NaN, and the comparison false.
         pays = (odds.sum(1) * tokens).sum() < _WORTHWHILE * vocabulary * tokens.sum()
         unbounded = _unbounded(upstream)
-        nonzero = [x.ne(0).any() for x in unbounded.values()]
+        obstacle = tokens.new_zeros(())  # 0, or 1 + the place of a gradient that is not 0
+        for place, gradient in enumerate(unbounded.values(), 1):
+            obstacle = obstacle.masked_fill(gradient.ne(0).any(), place)
         columns = chosen_first(kept.any(0))
         adds_up = len(kept) > 1 and upstream.needs.weight and upstream.call.adapter is None
         at_once = max(count, _CPU_SUMMED if kept.is_cpu else _ACCELERATOR_SUMMED)
         at_once = at_once if adds_up else max(vocabulary, 1)
         kept = _in_rows(kept[:, columns], at_once).transpose(0, 1)
         sizes = torch.cat([kept.any(1).sum(1, keepdim=True), kept.sum(2)], 1)
-        total, worthwhile, *counts = upstream.sync(pays, *nonzero, tokens, sizes)
-        reasons = [reason for reason in unbounded if counts.pop(0)]
+        total, worthwhile, reason, *counts = upstream.sync(pays, obstacle, tokens, sizes)
         if total == 0:
             _last_share = 0.0
             return Gradients()
-        if reasons or not worthwhile:
-            give_up(reasons[0] if reasons else None)
+        if reason or not worthwhile:
+            give_up([None, *unbounded][reason])
             return upstream.differentiate()
 
         lengths, counts = counts[: len(tokens)], counts[len(tokens) :]

@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from fastalign.backends import blas, registry
 from fastalign.backends import moments as algebra
-from fastalign.backends.interface import Rows, Slab
+from fastalign.backends.interface import Coefficient, Rows, Slab
 from fastalign.backends.verify import comparison
 from tests.backends.cpu_blas import cuda_matmuls_on_cpu
 from tests.backends.cuda.targets import on_host
@@ -66,7 +66,7 @@ def test_a_real_head_takes_half_precision_matmuls_and_few_operations(backend):
         for start in range(0, len(weight), kernels.width):
             slab = Slab(start, weight[start : start + kernels.width], None)
             kernels.forward(slab, moments, None, False)
-            kernels.gradient(slab, moments[:5], None, None)
+            kernels.gradient(slab, moments[: len(Coefficient)], None, None)
             kernels.write_weight_grad(torch.empty_like(slab.weight))
             kernels.add_hidden_grad(slab, total)
     assert seen.multiplied == {torch.bfloat16}

@@ -4,6 +4,7 @@
 
 #include "common/from_python.h"
 #include "common/policy_from_python.h"
+#include "divergence.h"
 #include "passes.h"
 
 namespace fastalign::cuda {
@@ -19,10 +20,54 @@ void without_gil(Pass pass, const Arguments&... arguments) {
   pass(arguments...);
 }
 
+Strided strided(handle stored) {
+  const pybind11::object values = FASTALIGN_GET(stored, values);
+  const pybind11::tuple strides = FASTALIGN_CALL(values, stride);
+  return {pointer<void>(values), python::dtype(values),
+          pointer<const int64_t>(FASTALIGN_GET(stored, rows)), python::integer(strides, 0),
+          python::integer(strides, 1)};
+}
+
+RawLogits raw_logits(handle model, handle stored) {
+  return {strided(stored), FASTALIGN_GET(model, scale).cast<float>(),
+          FASTALIGN_GET(model, softcap).cast<float>()};
+}
+
+Compared compared(handle comparison, handle student, handle teacher) {
+  const pybind11::object per_token = FASTALIGN_GET(comparison, inverse_temperature);
+  return {raw_logits(FASTALIGN_GET(comparison, student), student),
+          raw_logits(FASTALIGN_GET(comparison, teacher), teacher),
+          pointer<const float>(per_token),
+          python::numel(per_token),
+          python::matrix(FASTALIGN_GET(student, values)).columns,
+          FASTALIGN_GET(comparison, kind).cast<int>(),
+          FASTALIGN_GET(comparison, jsd_weight).cast<float>()};
+}
+
+void define_divergence(pybind11::module_& module) {
+  module.attr("COMPARED_COLUMNS") = kComparedColumns;
+  module.def("divergence_measure", [](Stream stream, handle comparison, handle student,
+                                      handle teacher, handle parts, handle gaps) {
+    without_gil(divergence_measure, stream, compared(comparison, student, teacher),
+                pointer<float>(parts), pointer<double>(gaps));
+  });
+  module.def("divergence_mix", [](Stream stream, handle comparison, handle student, handle teacher,
+                                  handle constants, handle parts) {
+    without_gil(divergence_mix, stream, compared(comparison, student, teacher),
+                pointer<float>(constants), pointer<float>(parts));
+  });
+  module.def("divergence_gradient", [](Stream stream, handle comparison, handle student,
+                                       handle teacher, handle constants, handle out) {
+    without_gil(divergence_gradient, stream, compared(comparison, student, teacher),
+                pointer<float>(constants), strided(out));
+  });
+}
+
 void define(pybind11::module_& module) {
   module.attr("TILE_COLUMNS") = kTileColumns;
   module.attr("TILE_TOKENS") = kTileTokens;
   module.def("refusal", refusal);
+  define_divergence(module);
 
   module.def("logits_forward", [](Stream stream, handle logits, handle stats, bool extras) {
     without_gil(logits_forward, stream, python::logits(logits), python::stats(stats), extras);

@@ -99,6 +99,11 @@ def _fitting(length: int) -> int:
     return _SLAB_ELEMENTS // length // WIDTH_STEP * WIDTH_STEP
 
 
+def fitting_width(length: int) -> int:
+    """Likewise, but within the limits of a slab."""
+    return min(max(_fitting(length), WIDTH_STEP), _MAX_WIDTH)
+
+
 def slab_width(rows: Rows) -> int:
     """As many columns as keep a slab, and a converted copy of its weights, within the budget.
 

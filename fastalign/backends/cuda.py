@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from fastalign.backends import blas, gpu
+from fastalign.backends.cuda_divergence import CudaDivergenceKernels
+from fastalign.backends.divergence import Comparison, FusedDivergence
 from fastalign.backends.interface import (
     Backend,
     Cache,
@@ -83,7 +85,7 @@ class CudaSlabKernels(blas.BlasSlabKernels):
             _launch(self._extension.cached_gradient, self._device, self.rows, *stored)
 
 
-class CudaBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
+class CudaBackend(Backend, PreferenceEpilogue, PolicyEpilogue, FusedDivergence):
     """For NVIDIA cards. It compiles nothing at run time, and needs no Triton."""
 
     name = "cuda"
@@ -128,6 +130,9 @@ class CudaBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
 
     def slab_kernels(self, rows: Rows) -> CudaSlabKernels:
         return CudaSlabKernels(self._extension, rows)
+
+    def divergence_kernels(self, comparison: Comparison) -> CudaDivergenceKernels:
+        return CudaDivergenceKernels(self._extension, comparison)
 
     def finish(self, moments: Tensor, vocabulary: int, extras: bool) -> Stats:
         stats = Stats.empty(moments.shape[1], moments)

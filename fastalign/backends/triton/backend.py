@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fastalign.backends import gpu
+from fastalign.backends.divergence import Comparison, DivergenceKernels, FusedDivergence
 from fastalign.backends.interface import Backend, Incoming, Logits, Rows, SlabKernels, Stats
 from fastalign.backends.policy_epilogue import (
     PolicyEpilogue,
@@ -22,6 +23,7 @@ from fastalign.backends.preference_epilogue import (
     PreferenceOptions,
 )
 from fastalign.backends.triton import logits_backward, logits_forward, softmax
+from fastalign.backends.triton.divergence import TritonDivergenceKernels
 from fastalign.backends.triton.policy_epilogue import policy_epilogue
 from fastalign.backends.triton.preference_epilogue import preference_epilogue
 from fastalign.backends.triton.slabs import slab_kernels
@@ -43,7 +45,7 @@ def _tiling(device: torch.device) -> Tiling:
     return tiling_for(gpu.architecture(device))
 
 
-class TritonBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
+class TritonBackend(Backend, PreferenceEpilogue, PolicyEpilogue, FusedDivergence):
     """Triton launches on the current device's current stream."""
 
     name = "triton"
@@ -70,6 +72,10 @@ class TritonBackend(Backend, PreferenceEpilogue, PolicyEpilogue):
 
     def slab_kernels(self, rows: Rows) -> SlabKernels:
         return slab_kernels(rows, choose_tile(rows, self.tiling(rows.hidden.device)))
+
+    def divergence_kernels(self, comparison: Comparison) -> DivergenceKernels:
+        tiling = self.tiling(comparison.inverse_temperature.device)
+        return TritonDivergenceKernels(comparison, tiling)
 
     def finish(self, moments: Tensor, vocabulary: int, extras: bool) -> Stats:
         with gpu.guard(moments.device):

@@ -28,11 +28,15 @@ def exp(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def expm1(x: tl.tensor) -> tl.tensor:
-    """Near 0 the Taylor series, whose first omitted term is below 2e-8 of the result."""
+def near_expm1(x: tl.tensor) -> tl.tensor:
+    """The Taylor series. Up to `|x| = 0.5` its first omitted term is below 2e-8 of the result."""
     series = 1 / 120 + x * (1 / 720 + x * (1 / 5040 + x * (1 / 40320)))
-    series = x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * series)))
-    return tl.where(tl.abs(x) < 0.5, series, exp(x) - 1)
+    return x + x * x * (1 / 2 + x * (1 / 6 + x * (1 / 24 + x * series)))
+
+
+@triton.jit
+def expm1(x: tl.tensor) -> tl.tensor:
+    return tl.where(tl.abs(x) < 0.5, near_expm1(x), exp(x) - 1)
 
 
 @triton.jit

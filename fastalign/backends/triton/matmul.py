@@ -141,6 +141,14 @@ def holds_target(by_lane: tl.tuple, first: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def add_bias(x: tl.tensor, bias: tl.tensor, first_column: tl.tensor, width: tl.tensor) -> tl.tensor:
+    if bias is not None:
+        columns = first_column.to(tl.int64) + tl.arange(0, PIECE)  # which saves registers
+        x += tl.load(bias + columns, columns < width, other=0.0)[None, :]
+    return x
+
+
+@triton.jit
 def transform(
     x: tl.tensor,
     bias: tl.tensor,
@@ -152,9 +160,7 @@ def transform(
     CAPPED: tl.constexpr,
 ) -> tl.tensor:
     """A piece's `z`. `inverse_temperature` is `[TOKENS, 1]`."""
-    if bias is not None:
-        columns = first_column.to(tl.int64) + tl.arange(0, PIECE)  # which saves registers
-        x += tl.load(bias + columns, columns < width, other=0.0)[None, :]
+    x = add_bias(x, bias, first_column, width)
     if CAPPED:
         z = tanh(x * (scale / softcap)) * (softcap * inverse_temperature)
     else:

@@ -50,12 +50,14 @@ class Tiling(NamedTuple):
         half: For half precision.
         capped: For a softcap, whose epilogue needs more registers.
         tf32: For float32 with TF32. Empty where the hardware lacks it.
+        paired: For a divergence, which holds two heads' tiles at once. It has `CACHE_TILE` columns.
     """
 
     row_warps: int
     half: tuple[Tile, ...]
     capped: tuple[Tile, ...]
     tf32: tuple[Tile, ...]
+    paired: Tile
 
     def offers(self, dtype: torch.dtype, size: int, capped: bool) -> dict[str, Tile | None]:
         """The ways to multiply by a head of hidden size `size`. "vendor" is BLAS, and has no tile.
@@ -83,6 +85,7 @@ _SM_80 = Tiling(
         Tile(64, 128, 32, warps=4, stages=4, resident=2),
     ),
     tf32=(Tile(128, 128, 16, warps=8, stages=4),),
+    paired=Tile(128, 128, 32, warps=8, stages=4),
 )
 # 192 KiB, or twice 96, of the 227 that sm_90 and sm_100 have
 _SM_90 = _SM_80._replace(
@@ -94,6 +97,7 @@ _SM_90 = _SM_80._replace(
         Tile(128, 128, 64, warps=8, stages=4, descriptors=True),
         Tile(64, 128, 64, warps=4, stages=4, descriptors=True, resident=2),
     ),
+    paired=Tile(128, 128, 64, warps=8, stages=4, descriptors=True),
 )
 # There 4 warps give each thread one whole token. 128 × 256 spills.
 _SM_100 = _SM_90._replace(half=(_SM_90.half[1]._replace(warps=4),))
@@ -106,6 +110,7 @@ _GFX_942 = Tiling(
     ),
     capped=(Tile(128, 128, 64, warps=4, stages=2),),
     tf32=(Tile(128, 128, 32, warps=4, stages=2),),
+    paired=Tile(128, 128, 64, warps=8, stages=2),
 )
 
 _TABLE = {"sm_90": _SM_90, "sm_100": _SM_100, "sm_103": _SM_100, "gfx942": _GFX_942}

@@ -26,6 +26,8 @@ KERNELS = {
     "finish_tokens": 1,
     "preference_epilogue": 1,
     "policy_epilogue": 1,
+    "compare_tiles": 1,
+    "fold_gaps": 1,
 }
 CUDA_12_6, CUDA_13 = ["70", "75", "80", "86", "89", "90"], ["75", "80", "86", "90", "100", "120"]
 
@@ -84,6 +86,7 @@ class TestMachineCode:
             "slab_forward": 8,
             "recomputed_gradient": 8,
             "cached_gradient": 4,
+            "compare_tiles": 8,
         }
         sass = by_kernel("-sass", architecture)
         for name, count in least.items():
@@ -91,7 +94,7 @@ class TestMachineCode:
 
     def test_stores_are_wide_and_reductions_shuffle(self, architecture):
         sass = by_kernel("-sass", architecture)
-        for name in ("logits_backward", "cached_gradient"):
+        for name in ("logits_backward", "cached_gradient", "compare_tiles"):
             assert all(re.search(r"\bSTG\S*\.128", text) for text in sass[name]), name
         for name in ("logits_forward", "slab_forward", "preference_epilogue", "policy_epilogue"):
             assert all("SHFL.BFLY" in text for text in sass[name]), name

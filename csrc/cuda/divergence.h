@@ -1,0 +1,43 @@
+// The passes that compare two models, offered as those of passes.h are.
+// fastalign/backends/divergence.py describes them, and plain_divergence.py states their formulas.
+#pragma once
+
+#include "passes.h"
+
+namespace fastalign::cuda {
+
+// A block takes this many tokens and columns.
+constexpr int kComparedTokens = 16, kComparedColumns = 512;
+
+// Token i has the row `rows[i]`, or the row i if that is null. Strides count elements.
+struct Strided {
+  void* data;
+  Dtype dtype;
+  const int64_t* rows;
+  int64_t row_stride, column_stride;
+};
+
+struct RawLogits {
+  Strided values;
+  float scale, softcap;
+};
+
+// A slab of both models, `count` tokens by `width` columns.
+struct Compared {
+  RawLogits student, teacher;
+  const float* inverse_temperature;
+  int64_t count, width;
+  int kind;
+  float jsd_weight;
+};
+
+// `parts` is scratch memory, [tiles of columns, 8, count]. `gaps` is [8, count].
+void divergence_measure(Stream stream, const Compared& slab, float* parts, double* gaps);
+
+// `parts` is [tiles of columns, 2, count].
+void divergence_mix(Stream stream, const Compared& slab, const float* constants, float* parts);
+
+void divergence_gradient(Stream stream, const Compared& slab, const float* constants,
+                         const Strided& out);
+
+}  // namespace fastalign::cuda

@@ -1,0 +1,143 @@
+// A thread's share of a slab that may lie either way round: 4 tokens by 8 columns.
+//
+// A caller's logits are dense along the columns, and BLAS's products along the tokens. A patch is
+// whole chunks in both, and a warp's 4 x 8 patches are whole sectors, so two slabs of different
+// layouts meet in registers. Edges and rows that are not aligned go element by element.
+#pragma once
+
+#include "block.cuh"
+#include "chunk.cuh"
+#include "divergence.h"
+
+namespace fastalign::cuda {
+
+class Patch {
+ public:
+  static constexpr int kTokens = 4, kColumns = 8, kAcross = kComparedTokens / kTokens;
+  static_assert(kThreads / kAcross * kColumns == kComparedColumns);
+  using Values = float[kTokens][kColumns];
+
+  // The first token within the block and within the slab, and the first column.
+  const int place = threadIdx.x % kAcross * kTokens, token = blockIdx.x * kComparedTokens + place;
+  const int column = blockIdx.y * kComparedColumns + threadIdx.x / kAcross * kColumns;
+  // How many of them exist, if that is less than a patch has.
+  const int tokens, columns;
+
+  __device__ __forceinline__ explicit Patch(const Compared& slab)
+      : tokens(static_cast<int>(slab.count) - token),
+        columns(static_cast<int>(slab.width) - column) {}
+
+  __device__ __forceinline__ bool has(int j) const { return j < tokens && columns > 0; }
+
+  // What does not exist reads as 0, and so does the row -1.
+  __device__ __forceinline__ void read(const Strided& from, Values& values) const {
+    if (from.dtype != Dtype::kFloat32) {
+      uint4 chunks[kTokens];
+      read_rows<uint16_t>(from, chunks);
+#pragma unroll
+      for (int j = 0; j < kTokens; ++j) {
+        from.dtype == Dtype::kFloat16 ? widen<__half>(chunks[j], values[j])
+                                      : widen<__nv_bfloat16>(chunks[j], values[j]);
+      }
+    } else if (is_wide_in_tokens<float>(from)) {
+      const float* first = entry<float>(from, token);
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i) {
+        float down[kTokens];
+        widen<float>(i < columns ? load_chunk(first + i * from.column_stride) : uint4{}, down);
+#pragma unroll
+        for (int j = 0; j < kTokens; ++j) values[j][i] = down[j];
+      }
+    } else {
+      uint4 chunks[2 * kTokens];
+      read_rows<uint32_t>(from, chunks);
+      memcpy(values, chunks, sizeof(chunks));
+    }
+  }
+
+  template <class T>
+  __device__ __forceinline__ void write(const Strided& to, const Values& values) const {
+    if (is_wide_in_tokens<T>(to)) {
+      T* first = entry<T>(to, token);
+#pragma unroll
+      for (int i = 0; i < kColumns; ++i) {
+        const float down[] = {values[0][i], values[1][i], values[2][i], values[3][i]};
+        if (i < columns) store_wide(first + i * to.column_stride, down);
+      }
+      return;
+    }
+#pragma unroll
+    for (int j = 0; j < kTokens; ++j) {
+      if (!has(j)) break;
+      T* first = entry<T>(to, row(to, j));
+      if (is_wide_in_columns<T>(to)) {
+#pragma unroll
+        for (int i = 0; i < kColumns; i += kChunk<T>) {
+          float across[kChunk<T>];
+          memcpy(across, values[j] + i, sizeof(across));
+          store_wide(first + i, across);
+        }
+      } else {
+#pragma unroll
+        for (int i = 0; i < kColumns; ++i) {
+          if (i < columns) first[i * to.column_stride] = T(values[j][i]);
+        }
+      }
+    }
+  }
+
+ private:
+  __device__ __forceinline__ int64_t row(const Strided& slab, int j) const {
+    return !has(j) ? -1 : slab.rows ? slab.rows[token + j] : token + j;
+  }
+
+  template <class T>
+  __device__ __forceinline__ T* entry(const Strided& slab, int64_t row) const {
+    return static_cast<T*>(slab.data) + (row * slab.row_stride + column * slab.column_stride);
+  }
+
+  template <class T>
+  __device__ __forceinline__ bool is_wide_in_tokens(const Strided& slab) const {
+    return !slab.rows && slab.row_stride == 1 && slab.column_stride % kTokens == 0 &&
+           skew_of(static_cast<T*>(slab.data)) % kTokens == 0 && has(kTokens - 1);
+  }
+
+  template <class T>
+  __device__ __forceinline__ bool is_wide_in_columns(const Strided& slab) const {
+    return slab.column_stride == 1 && slab.row_stride % kChunk<T> == 0 &&
+           skew_of(static_cast<T*>(slab.data)) == 0 && columns >= kColumns;
+  }
+
+  // The patch's bits, token after token.
+  template <class Bits, int kCount>
+  __device__ __forceinline__ void read_rows(const Strided& from, uint4 (&chunks)[kCount]) const {
+    constexpr int kEach = kCount / kTokens, kPerWord = 4 / sizeof(Bits);
+    int64_t rows[kTokens];
+#pragma unroll
+    for (int j = 0; j < kTokens; ++j) rows[j] = row(from, j);
+    if (is_wide_in_columns<Bits>(from)) {
+#pragma unroll
+      for (int k = 0; k < kCount; ++k) {
+        const int64_t own = rows[k / kEach];
+        chunks[k] =
+            own < 0 ? uint4{} : load_chunk(entry<Bits>(from, own) + k % kEach * kChunk<Bits>);
+      }
+      return;
+    }
+#pragma unroll
+    for (int j = 0; j < kTokens; ++j) {
+      uint32_t words[4 * kEach] = {};
+      if (rows[j] >= 0) {
+        const Bits* first = entry<Bits>(from, rows[j]);
+#pragma unroll
+        for (int i = 0; i < kColumns; ++i) {
+          const uint32_t bits = i < columns ? first[i * from.column_stride] : 0;
+          words[i / kPerWord] |= bits << i % kPerWord * 16;
+        }
+      }
+      memcpy(chunks + j * kEach, words, sizeof(words));
+    }
+  }
+};
+
+}  // namespace fastalign::cuda

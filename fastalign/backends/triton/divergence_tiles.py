@@ -1,0 +1,254 @@
+"""The passes over a slab of two models, whose tiles meet in registers.
+
+`backends/divergence.py` has the notation, and `plain_divergence.py` states each formula in PyTorch.
+The card's `exp2` is approximate. Near agreement that does no harm: one exponential weighs all the
+terms of a column, and their differences come from a series.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from fastalign.backends import plain_divergence
+from fastalign.backends.divergence import Constant, Gap, Kind
+from fastalign.backends.triton.elementary import at_most, exp, log1p, near_expm1
+from fastalign.backends.triton.launching import kernel
+from fastalign.backends.triton.matmul import (
+    add_bias,
+    locate_tile,
+    multiply,
+    softcap_slope,
+    store_piece,
+    transform,
+)
+from fastalign.backends.triton.softmax import LOWEST, NEVER, add, load_rows, repeat, store_rows, sum_each
+from fastalign.backends.triton.stored import read_tile, write_tile
+
+#: A pass is one of these, or the `Kind` whose gradient it writes.
+MEASURE, MIX = tl.constexpr(-2), tl.constexpr(-1)
+
+_FORWARD_KL, _JSD = tl.constexpr(int(Kind.FORWARD_KL)), tl.constexpr(int(Kind.JSD))
+_GAPS, _CENTRE = tl.constexpr(len(Gap)), tl.constexpr(int(Constant.CENTRE))
+_NEAR = tl.constexpr(plain_divergence.NEAR)
+
+
+class Shape(NamedTuple):
+    """Of a tile."""
+
+    tokens: int
+    columns: int
+
+
+@triton.jit
+def _times(weight: tl.tensor, value: tl.tensor) -> tl.tensor:
+    """The product, with `0 · ∞ = 0`."""
+    return tl.where(weight == 0, 0.0, weight * value)
+
+
+@triton.jit
+def _gaps(z: tl.tensor, t: tl.tensor) -> tl.tuple:
+    max_t, max_z = tl.maximum(tl.max(t, 1), LOWEST), tl.maximum(tl.max(z, 1), LOWEST)
+    a, b = t - max_t[:, None], z - max_z[:, None]
+    d, exp_a, exp_b = b - a, exp(a), exp(b)
+    excess = tl.where(tl.abs(d) < _NEAR, exp_a * near_expm1(d), exp_b - exp_a)
+    terms = exp_a, exp_b, excess, _times(exp_a, d), _times(exp_b, d), _times(exp_b, b)
+    return (max_t, max_z) + sum_each(terms, 1)  # noqa: RUF005, since Triton has no `*`
+
+
+@triton.jit
+def _ratio(z: tl.tensor, t: tl.tensor, known: tl.tuple) -> tl.tuple:
+    """Of `p` and `q`: the larger, `r`, and the smaller over the larger, as it is and less 1."""
+    max_t, max_z, log_sum_t, log_sum_z, shift = known
+    a, b = t - max_t[:, None], z - max_z[:, None]
+    larger = exp(tl.maximum(a - log_sum_t[:, None], b - log_sum_z[:, None]))
+    r = tl.where(larger == 0, 0.0, (b - a) - shift[:, None])
+    ratio = exp(-tl.abs(r))
+    return larger, r, ratio, tl.where(tl.abs(r) < _NEAR, near_expm1(-tl.abs(r)), ratio - 1)
+
+
+@triton.jit
+def _mixture(both: tl.tuple, jsd_weight: tl.tensor) -> tl.tuple:
+    """The smaller's share of `m`, and `log(m / larger)`."""
+    share = tl.where(both[1] > 0, jsd_weight, 1 - jsd_weight)
+    return share, log1p(share * both[3])
+
+
+@triton.jit
+def _by_student(both: tl.tuple, value: tl.tensor) -> tl.tensor:
+    """`q · value`."""
+    larger, r, ratio, _ = both
+    return _times(tl.where(r > 0, larger, larger * ratio), value)
+
+
+@triton.jit
+def _mix(both: tl.tuple, jsd_weight: tl.tensor) -> tl.tuple:
+    larger, r, ratio, shortfall = both
+    share, log_mixture = _mixture(both, jsd_weight)
+    jsd = -larger * (share * _times(ratio, tl.abs(r)) + (1 + share * shortfall) * log_mixture)
+    return sum_each((jsd, _by_student(both, at_most(r, 0.0) - log_mixture)), 1)
+
+
+@triton.jit
+def _gradient(
+    both: tl.tuple, centre: tl.tensor, jsd_weight: tl.tensor, KIND: tl.constexpr
+) -> tl.tensor:
+    larger, r, _, shortfall = both
+    if KIND == _FORWARD_KL:
+        g = larger * tl.where(r > 0, -shortfall, shortfall)
+    elif KIND == _JSD:
+        g = _by_student(both, (at_most(r, 0.0) - _mixture(both, jsd_weight)[1]) - centre)
+    else:
+        g = _by_student(both, r - centre)
+    return g
+
+
+@triton.jit
+def _product(
+    hidden: tl.tensor,
+    weight: tl.tensor,
+    bias: tl.tensor,
+    keep: tl.tensor,
+    keep_stride: tl.tensor,
+    tile: tl.tuple,
+    MATMUL: tl.constexpr,
+) -> tl.tensor:
+    """A tile of raw logits, which it also stores if `keep_stride` is not 0."""
+    first_token, first_column, count, width = tile
+    x = multiply(hidden, weight, first_token, first_column, count, width, MATMUL)[0]
+    x = add_bias(x, bias, first_column, width)
+    if keep is not None:  # noqa: SIM102, since only this one is known to the compiler
+        if keep_stride != 0:
+            store_piece(keep, keep_stride, x, first_token, count, first_column, width)
+    return x
+
+
+@kernel(aligned=("z_hidden", "z_weight", "t_hidden", "t_weight"))
+def compare_tiles(
+    z_hidden: tl.tensor,
+    z_weight: tl.tensor,
+    z_bias: tl.tensor,
+    z_values: tl.tensor,
+    z_rows: tl.tensor,
+    z_row_stride: tl.int64,
+    z_column_stride: tl.int64,
+    z_is_aligned: tl.int32,
+    z_scale: tl.float32,
+    z_softcap: tl.float32,
+    Z_MATMUL: tl.constexpr,
+    Z_BY_TOKEN: tl.constexpr,
+    Z_CAPPED: tl.constexpr,
+    t_hidden: tl.tensor,
+    t_weight: tl.tensor,
+    t_bias: tl.tensor,
+    t_values: tl.tensor,
+    t_rows: tl.tensor,
+    t_row_stride: tl.int64,
+    t_column_stride: tl.int64,
+    t_is_aligned: tl.int32,
+    t_scale: tl.float32,
+    t_softcap: tl.float32,
+    T_MATMUL: tl.constexpr,
+    T_BY_TOKEN: tl.constexpr,
+    T_CAPPED: tl.constexpr,
+    out: tl.tensor,
+    out_rows: tl.tensor,
+    out_row_stride: tl.int64,
+    out_column_stride: tl.int64,
+    out_is_aligned: tl.int32,
+    OUT_BY_TOKEN: tl.constexpr,
+    inverse_temperatures: tl.tensor,
+    constants: tl.tensor,
+    jsd_weight: tl.float32,
+    count: tl.int32,
+    width: tl.int32,
+    SHAPE: tl.constexpr,
+    PASS: tl.constexpr,
+) -> None:
+    """Writes the gradient to the `Place` of `out`, or else `out[tiles, :, count]`.
+
+    A side with a weight is multiplied, and its `Place` is where to keep it. Any other is read.
+    """
+    first_token, first_column = locate_tile(count, width, SHAPE.tokens, SHAPE.columns)
+    tile = first_token, first_column, count, width
+    if z_weight is not None:
+        z = _product(z_hidden, z_weight, z_bias, z_values, z_column_stride, tile, Z_MATMUL)
+    if t_weight is not None:
+        t = _product(t_hidden, t_weight, t_bias, t_values, t_column_stride, tile, T_MATMUL)
+    # Loaded only now: a matmul's loop has no registers to spare.
+    if z_weight is None:
+        student = z_values, z_rows, z_row_stride, z_column_stride, z_is_aligned
+        z = read_tile(student, tile, SHAPE, Z_BY_TOKEN)
+    if t_weight is None:
+        teacher = t_values, t_rows, t_row_stride, t_column_stride, t_is_aligned
+        t = read_tile(teacher, tile, SHAPE, T_BY_TOKEN)
+    tokens = first_token.to(tl.int64) + tl.arange(0, SHAPE.tokens)
+    mask = tl.arange(0, SHAPE.tokens) < count - first_token
+    inverse_temperature = tl.load(inverse_temperatures + tokens, mask, other=1.0)[:, None]
+    z = transform(z, None, first_column, width, z_scale, z_softcap, inverse_temperature, Z_CAPPED)
+    t = transform(t, None, first_column, width, t_scale, t_softcap, inverse_temperature, T_CAPPED)
+
+    if PASS <= MIX:
+        if first_column + SHAPE.columns > width:
+            inside = tl.arange(0, SHAPE.columns)[None, :] < width - first_column
+            z, t = tl.where(inside, z, NEVER), tl.where(inside, t, NEVER)
+        if PASS == MEASURE:
+            rows = _gaps(z, t)
+        else:
+            rows = _mix(_ratio(z, t, load_rows(constants + tokens, count, mask, _CENTRE)), jsd_weight)
+        own = out + (first_column // SHAPE.columns).to(tl.int64) * len(rows) * count
+        store_rows(own + tokens, count, mask, rows)
+    else:
+        known = load_rows(constants + tokens, count, mask, _CENTRE + 2)
+        g = _gradient(_ratio(z, t, known[:_CENTRE]), known[_CENTRE][:, None], jsd_weight, PASS)
+        g *= known[_CENTRE + 1][:, None]
+        if Z_CAPPED:
+            g *= softcap_slope(z, z_softcap, inverse_temperature)
+        where = out, out_rows, out_row_stride, out_column_stride, out_is_aligned
+        write_tile(where, tile, g, SHAPE, OUT_BY_TOKEN)
+
+
+@triton.jit
+def _rebase(own: tl.tuple, top_t: tl.tensor, top_z: tl.tensor) -> tl.tuple:
+    """The sums of the `Gap` rows `own`, measured from larger maxima."""
+    wide = ()  # type: tl.tuple
+    for row in tl.static_range(_GAPS):
+        wide += (own[row].to(tl.float64),)
+    max_t, max_z, sum_t, sum_z, excess, by_t, by_z, spread = wide
+    sum_z = tl.where(tl.abs(excess) < sum_t / 2, sum_t + excess, sum_z)
+    # A tile that does not exist is all 0, and must not rise.
+    drop_t, drop_z = at_most(max_t - top_t, 0.0), at_most(max_z - top_z, 0.0)
+    weight_t, weight_z = tl.exp(drop_t), tl.exp(drop_z)
+    sum_t, sum_z = weight_t * sum_t, weight_z * sum_z
+    by_t = _times(weight_t, by_t) + _times(sum_t, drop_z - drop_t)
+    by_z = _times(weight_z, by_z) + _times(sum_z, drop_z - drop_t)
+    return sum_t, sum_z, sum_z - sum_t, by_t, by_z, weight_z * spread + _times(sum_z, drop_z)
+
+
+@kernel()
+def fold_gaps(
+    parts: tl.tensor, gaps: tl.tensor, count: tl.int32, tiles: tl.int32, SHAPE: tl.constexpr
+) -> None:
+    """Joins `parts[tiles, :, count]`, `SHAPE.columns` tiles at a time, into `gaps[:, count]`.
+
+    It takes float64, since the two sides' sums are rebased apart and their difference must survive.
+    """
+    tokens = tl.program_id(0) * SHAPE.tokens + tl.arange(0, SHAPE.tokens)
+    mask, group = tokens < count, tl.arange(0, SHAPE.columns)[None, :]
+    step = tl.cast(count, tl.int64) * _GAPS
+    top_t = tl.full((SHAPE.tokens, SHAPE.columns), LOWEST, tl.float32)
+    top_z = top_t
+    for first in range(0, tiles, SHAPE.columns):
+        own = parts + tokens[:, None] + (first + group) * step
+        present = mask[:, None] & (first + group < tiles)
+        top_t = tl.maximum(top_t, tl.load(own, present, other=LOWEST))
+        top_z = tl.maximum(top_z, tl.load(own + count, present, other=LOWEST))
+    tops = tl.max(top_t, 1).to(tl.float64), tl.max(top_z, 1).to(tl.float64)
+    sums = repeat(tl.zeros((SHAPE.tokens, SHAPE.columns), tl.float64), _GAPS - 2)
+    for first in range(0, tiles, SHAPE.columns):
+        own = parts + tokens[:, None] + (first + group) * step
+        rows = load_rows(own, count, mask[:, None] & (first + group < tiles), _GAPS)
+        sums = add(sums, _rebase(rows, tops[0][:, None], tops[1][:, None]))
+    store_rows(gaps + tokens, count, mask, tops + sum_each(sums, 1))

@@ -84,7 +84,8 @@ class TritonDivergenceKernels(DivergenceKernels):
         like, tile = self._like, self._tiling.paired
         pieces = self._sides[0].prepare(student), self._sides[1].prepare(teacher)
         if any(isinstance(piece, Product) for piece in pieces):
-            shape = Shape(tile.tokens, tile.columns)
+            split = 2 if step == MEASURE.value else 4  # each of its pieces costs eight reductions
+            shape = Shape(tile.tokens, tile.columns // split, split)
             options = {"num_warps": tile.warps, "num_stages": tile.stages}
         else:
             shape, options = _BLOCK if self._has_head else _ROW, {"num_warps": 4}
@@ -98,7 +99,7 @@ class TritonDivergenceKernels(DivergenceKernels):
         # `measure` gets a stand-in of the same type, so that the same machine code runs.
         unkept = Place(like if step == MEASURE.value else None)
         with gpu.guard(like.device):
-            compare_tiles[(blocks(count, shape.tokens) * tiles,)](
+            compare_tiles[(blocks(count, shape.tokens) * blocks(tiles, shape.pieces),)](
                 *self._sides[0].arguments(pieces[0], shape, unkept),
                 *self._sides[1].arguments(pieces[1], shape, unkept),
                 *where,

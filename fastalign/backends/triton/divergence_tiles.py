@@ -21,11 +21,10 @@ from fastalign.backends.triton.matmul import (
     locate_tile,
     multiply,
     softcap_slope,
-    store_piece,
     transform,
 )
 from fastalign.backends.triton.softmax import LOWEST, NEVER, add, load_rows, repeat, store_rows, sum_each
-from fastalign.backends.triton.stored import read_tile, write_tile
+from fastalign.backends.triton.stored import read_tile, write_padded, write_tile
 
 #: A pass is one of these, or the `Kind` whose gradient it writes.
 MEASURE, MIX = tl.constexpr(-2), tl.constexpr(-1)
@@ -36,10 +35,11 @@ _NEAR = tl.constexpr(plain_divergence.NEAR)
 
 
 class Shape(NamedTuple):
-    """Of a tile."""
+    """A program takes `pieces` of this size side by side, one at a time, to spare registers."""
 
     tokens: int
     columns: int
+    pieces: int = 1
 
 
 @triton.jit
@@ -61,7 +61,7 @@ def _gaps(z: tl.tensor, t: tl.tensor) -> tl.tuple:
 @triton.jit
 def _ratio(z: tl.tensor, t: tl.tensor, known: tl.tuple) -> tl.tuple:
     """Of `p` and `q`: the larger, `r`, and the smaller over the larger, as it is and less 1."""
-    max_t, max_z, log_sum_t, log_sum_z, shift = known
+    max_t, max_z, log_sum_t, log_sum_z, shift = known[:_CENTRE]
     a, b = t - max_t[:, None], z - max_z[:, None]
     larger = exp(tl.maximum(a - log_sum_t[:, None], b - log_sum_z[:, None]))
     r = tl.where(larger == 0, 0.0, (b - a) - shift[:, None])
@@ -106,22 +106,36 @@ def _gradient(
 
 
 @triton.jit
-def _product(
+def _halve(pieces: tl.tuple) -> tl.tuple:
+    halves = ()  # type: tl.tuple
+    for i in tl.static_range(len(pieces)):
+        x = pieces[i]
+        halves += x.reshape(x.shape[0], 2, x.shape[1] // 2).permute(0, 2, 1).split()
+    return halves
+
+
+@triton.jit
+def _products(
     hidden: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
-    keep: tl.tensor,
-    keep_stride: tl.tensor,
     tile: tl.tuple,
     MATMUL: tl.constexpr,
-) -> tl.tensor:
-    """A tile of raw logits, which it also stores if `keep_stride` is not 0."""
+    SHAPE: tl.constexpr,
+) -> tl.tuple:
+    """A tile of raw logits, in its two or four pieces."""
     first_token, first_column, count, width = tile
     x = multiply(hidden, weight, first_token, first_column, count, width, MATMUL)[0]
-    x = add_bias(x, bias, first_column, width)
-    if keep is not None:  # noqa: SIM102, since only this one is known to the compiler
-        if keep_stride != 0:
-            store_piece(keep, keep_stride, x, first_token, count, first_column, width)
+    halves = _halve((add_bias(x, bias, first_column, width),))
+    return halves if SHAPE.pieces == 2 else _halve(halves)
+
+
+@triton.jit
+def _keep(where: tl.tuple, piece: tl.tuple, x: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
+    """Returns `x`, and stores it if the `Place` has a stride."""
+    if where[0] is not None:  # noqa: SIM102, since only this one is known to the compiler
+        if where[3] != 0:
+            write_padded(where, piece, x, SHAPE)
     return x
 
 
@@ -167,47 +181,52 @@ def compare_tiles(
     SHAPE: tl.constexpr,
     PASS: tl.constexpr,
 ) -> None:
-    """Writes the gradient to the `Place` of `out`, or else `out[tiles, :, count]`.
+    """Writes the gradient to the `Place` of `out`, or else `out[pieces, :, count]`.
 
     A side with a weight is multiplied, and its `Place` is where to keep it. Any other is read.
     """
-    first_token, first_column = locate_tile(count, width, SHAPE.tokens, SHAPE.columns)
-    tile = first_token, first_column, count, width
+    first_token, corner = locate_tile(count, width, SHAPE.tokens, SHAPE.columns * SHAPE.pieces)
+    tile = first_token, corner, count, width
     if z_weight is not None:
-        z = _product(z_hidden, z_weight, z_bias, z_values, z_column_stride, tile, Z_MATMUL)
+        z_pieces = _products(z_hidden, z_weight, z_bias, tile, Z_MATMUL, SHAPE)
     if t_weight is not None:
-        t = _product(t_hidden, t_weight, t_bias, t_values, t_column_stride, tile, T_MATMUL)
+        t_pieces = _products(t_hidden, t_weight, t_bias, tile, T_MATMUL, SHAPE)
+    student = z_values, z_rows, z_row_stride, z_column_stride, z_is_aligned
+    teacher = t_values, t_rows, t_row_stride, t_column_stride, t_is_aligned
     # Loaded only now: a matmul's loop has no registers to spare.
-    if z_weight is None:
-        student = z_values, z_rows, z_row_stride, z_column_stride, z_is_aligned
-        z = read_tile(student, tile, SHAPE, Z_BY_TOKEN)
-    if t_weight is None:
-        teacher = t_values, t_rows, t_row_stride, t_column_stride, t_is_aligned
-        t = read_tile(teacher, tile, SHAPE, T_BY_TOKEN)
     tokens = first_token.to(tl.int64) + tl.arange(0, SHAPE.tokens)
     mask = tl.arange(0, SHAPE.tokens) < count - first_token
-    inverse_temperature = tl.load(inverse_temperatures + tokens, mask, other=1.0)[:, None]
-    z = transform(z, None, first_column, width, z_scale, z_softcap, inverse_temperature, Z_CAPPED)
-    t = transform(t, None, first_column, width, t_scale, t_softcap, inverse_temperature, T_CAPPED)
-
-    if PASS <= MIX:
-        if first_column + SHAPE.columns > width:
-            inside = tl.arange(0, SHAPE.columns)[None, :] < width - first_column
-            z, t = tl.where(inside, z, NEVER), tl.where(inside, t, NEVER)
-        if PASS == MEASURE:
-            rows = _gaps(z, t)
-        else:
-            rows = _mix(_ratio(z, t, load_rows(constants + tokens, count, mask, _CENTRE)), jsd_weight)
-        own = out + (first_column // SHAPE.columns).to(tl.int64) * len(rows) * count
-        store_rows(own + tokens, count, mask, rows)
-    else:
+    per_token = tl.load(inverse_temperatures + tokens, mask, other=1.0)[:, None]
+    if PASS != MEASURE:
         known = load_rows(constants + tokens, count, mask, _CENTRE + 2)
-        g = _gradient(_ratio(z, t, known[:_CENTRE]), known[_CENTRE][:, None], jsd_weight, PASS)
-        g *= known[_CENTRE + 1][:, None]
-        if Z_CAPPED:
-            g *= softcap_slope(z, z_softcap, inverse_temperature)
-        where = out, out_rows, out_row_stride, out_column_stride, out_is_aligned
-        write_tile(where, tile, g, SHAPE, OUT_BY_TOKEN)
+
+    for i in tl.static_range(SHAPE.pieces):
+        first = corner + i * SHAPE.columns
+        piece = first_token, first, count, width
+        if z_weight is None:
+            z = read_tile(student, piece, SHAPE, Z_BY_TOKEN)
+        else:
+            z = _keep(student, piece, z_pieces[i], SHAPE)
+        if t_weight is None:
+            t = read_tile(teacher, piece, SHAPE, T_BY_TOKEN)
+        else:
+            t = _keep(teacher, piece, t_pieces[i], SHAPE)
+        z = transform(z, None, first, width, z_scale, z_softcap, per_token, Z_CAPPED)
+        t = transform(t, None, first, width, t_scale, t_softcap, per_token, T_CAPPED)
+        if PASS <= MIX:
+            if first + SHAPE.columns > width:
+                inside = tl.arange(0, SHAPE.columns)[None, :] < width - first
+                z, t = tl.where(inside, z, NEVER), tl.where(inside, t, NEVER)
+            rows = _gaps(z, t) if PASS == MEASURE else _mix(_ratio(z, t, known), jsd_weight)
+            own = out + (first // SHAPE.columns).to(tl.int64) * len(rows) * count
+            store_rows(own + tokens, count, mask & (first < width), rows)
+        else:
+            g = _gradient(_ratio(z, t, known), known[_CENTRE][:, None], jsd_weight, PASS)
+            g *= known[_CENTRE + 1][:, None]
+            if Z_CAPPED:
+                g *= softcap_slope(z, z_softcap, per_token)
+            where = out, out_rows, out_row_stride, out_column_stride, out_is_aligned
+            write_tile(where, piece, g, SHAPE, OUT_BY_TOKEN)
 
 
 @triton.jit

@@ -119,3 +119,12 @@ def write_tile(
     else:
         each, present = _elements(where, tile, SHAPE, BY_TOKEN)
         tl.store(each, x, present)
+
+
+@triton.jit
+def write_padded(where: tl.tuple, tile: tl.tuple, x: tl.tensor, SHAPE: tl.constexpr) -> None:
+    """Likewise for an aligned slab that lies by token, and is padded to whole vectors of 8."""
+    first_token, _, count, _ = tile
+    address, mask = _vectors(where, tile, SHAPE, True)
+    whole = tl.arange(0, SHAPE.tokens)[:, None] < (count - first_token + 7) // 8 * 8
+    tl.store(address, x, mask & whole)

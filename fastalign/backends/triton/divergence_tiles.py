@@ -119,24 +119,23 @@ def _products(
     hidden: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
+    keep: tl.tuple,
     tile: tl.tuple,
     MATMUL: tl.constexpr,
     SHAPE: tl.constexpr,
 ) -> tl.tuple:
-    """A tile of raw logits, in its two or four pieces."""
+    """A tile of raw logits, in two or four pieces. It is stored if `keep` has a stride."""
     first_token, first_column, count, width = tile
     x = multiply(hidden, weight, first_token, first_column, count, width, MATMUL)[0]
-    halves = _halve((add_bias(x, bias, first_column, width),))
-    return halves if SHAPE.pieces == 2 else _halve(halves)
-
-
-@triton.jit
-def _keep(where: tl.tuple, piece: tl.tuple, x: tl.tensor, SHAPE: tl.constexpr) -> tl.tensor:
-    """Returns `x`, and stores it if the `Place` has a stride."""
-    if where[0] is not None:  # noqa: SIM102, since only this one is known to the compiler
-        if where[3] != 0:
-            write_padded(where, piece, x, SHAPE)
-    return x
+    pieces = _halve((add_bias(x, bias, first_column, width),))
+    if SHAPE.pieces == 4:
+        pieces = _halve(pieces)
+    if keep[0] is not None:  # noqa: SIM102, since only this one is known to the compiler
+        if keep[3] != 0:
+            for i in tl.static_range(SHAPE.pieces):
+                piece = first_token, first_column + i * SHAPE.columns, count, width
+                write_padded(keep, piece, pieces[i], SHAPE)
+    return pieces
 
 
 @kernel(aligned=("z_hidden", "z_weight", "t_hidden", "t_weight"))
@@ -187,12 +186,12 @@ def compare_tiles(
     """
     first_token, corner = locate_tile(count, width, SHAPE.tokens, SHAPE.columns * SHAPE.pieces)
     tile = first_token, corner, count, width
-    if z_weight is not None:
-        z_pieces = _products(z_hidden, z_weight, z_bias, tile, Z_MATMUL, SHAPE)
-    if t_weight is not None:
-        t_pieces = _products(t_hidden, t_weight, t_bias, tile, T_MATMUL, SHAPE)
     student = z_values, z_rows, z_row_stride, z_column_stride, z_is_aligned
     teacher = t_values, t_rows, t_row_stride, t_column_stride, t_is_aligned
+    if z_weight is not None:
+        z_pieces = _products(z_hidden, z_weight, z_bias, student, tile, Z_MATMUL, SHAPE)
+    if t_weight is not None:
+        t_pieces = _products(t_hidden, t_weight, t_bias, teacher, tile, T_MATMUL, SHAPE)
     # Loaded only now: a matmul's loop has no registers to spare.
     tokens = first_token.to(tl.int64) + tl.arange(0, SHAPE.tokens)
     mask = tl.arange(0, SHAPE.tokens) < count - first_token
@@ -203,14 +202,8 @@ def compare_tiles(
     for i in tl.static_range(SHAPE.pieces):
         first = corner + i * SHAPE.columns
         piece = first_token, first, count, width
-        if z_weight is None:
-            z = read_tile(student, piece, SHAPE, Z_BY_TOKEN)
-        else:
-            z = _keep(student, piece, z_pieces[i], SHAPE)
-        if t_weight is None:
-            t = read_tile(teacher, piece, SHAPE, T_BY_TOKEN)
-        else:
-            t = _keep(teacher, piece, t_pieces[i], SHAPE)
+        z = read_tile(student, piece, SHAPE, Z_BY_TOKEN) if z_weight is None else z_pieces[i]
+        t = read_tile(teacher, piece, SHAPE, T_BY_TOKEN) if t_weight is None else t_pieces[i]
         z = transform(z, None, first, width, z_scale, z_softcap, per_token, Z_CAPPED)
         t = transform(t, None, first, width, t_scale, t_softcap, per_token, T_CAPPED)
         if PASS <= MIX:

@@ -124,7 +124,9 @@ def write_tile(
 @triton.jit
 def write_padded(where: tl.tuple, tile: tl.tuple, x: tl.tensor, SHAPE: tl.constexpr) -> None:
     """Likewise for an aligned slab that lies by token, and is padded to whole vectors of 8."""
-    first_token, _, count, _ = tile
-    address, mask = _vectors(where, tile, SHAPE, True)
-    whole = tl.arange(0, SHAPE.tokens)[:, None] < (count - first_token + 7) // 8 * 8
-    tl.store(address, x, mask & whole)
+    first_token, first_column, count, width = tile
+    stride = where[3] // 8 * 8
+    tokens, columns = tl.arange(0, SHAPE.tokens)[:, None], tl.arange(0, SHAPE.columns)[None, :]
+    corner = tl.multiple_of(where[0] + (first_column * stride + first_token), 16)
+    mask = (tokens < (count - first_token + 7) // 8 * 8) & (columns < width - first_column)
+    tl.store(corner + (columns * stride.to(tl.int32) + tokens), x, mask)

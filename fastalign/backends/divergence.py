@@ -14,7 +14,10 @@ from abc import ABC, abstractmethod
 from enum import IntEnum
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
+
+from fastalign.backends.interface import HeadKind
 
 
 class Kind(IntEnum):
@@ -52,6 +55,15 @@ class Comparison(NamedTuple):
     inverse_temperature: Tensor
     kind: int
     jsd_weight: float
+
+
+class Pairing(NamedTuple):
+    """What a backend may compile its kernels for, besides the student's type. None is logits."""
+
+    student: HeadKind | None
+    teacher: HeadKind | None
+    teacher_dtype: torch.dtype
+    kind: int
 
 
 class Product(NamedTuple):

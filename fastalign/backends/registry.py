@@ -8,6 +8,7 @@ import warnings
 
 import torch
 
+from fastalign.backends.divergence import Pairing
 from fastalign.backends.interface import Backend, HeadKind
 from fastalign.backends.verify import first_use
 from fastalign.backends.verify.comparison import PARTS, Part
@@ -42,7 +43,7 @@ def find(name: str, device: torch.device, dtype: torch.dtype) -> Backend | str:
 
 
 def _find_trusted(
-    name: str, device: torch.device, dtype: torch.dtype, part: Part | None, head: HeadKind | None
+    name: str, device: torch.device, dtype: torch.dtype, part: Part | None, head: HeadKind | Pairing | None
 ) -> Backend | str:
     found = find(name, device, dtype)
     if name in GPU_NAMES and not isinstance(found, str):
@@ -67,14 +68,14 @@ def select(
     device: torch.device,
     dtype: torch.dtype,
     part: Part | None = None,
-    head: HeadKind | None = None,
+    head: HeadKind | Pairing | None = None,
 ) -> Backend:
     """The backend that serves `backend=name`. Only "auto" checks it first, and falls back.
 
     Args:
         part: The kernels that the caller will use, so that no others are compiled for the check.
             None stands for all of them.
-        head: The caller's head, for the part "head".
+        head: The caller's head, for the part "head", or its two models for "divergence".
     """
     if name != "auto":
         found = find(name, device, dtype)

@@ -73,6 +73,11 @@ def numbers_of(call: HeadCall) -> list[float]:
     return call.numbers if call.traced_numbers is None else call.traced_numbers.tolist()
 
 
+def kind_of(call: HeadCall) -> HeadKind:
+    """What a backend's first use is checked for."""
+    return HeadKind(call.hidden.shape[-1], call.bias is not None, numbers_of(call)[1] != 0)
+
+
 def start_walk(call: HeadCall, shard: Shard, positions: Tensor | None) -> Walk:
     """Gathers the rows that score `positions`. None stands for all, read where they lie."""
     states = call.hidden.reshape(-1, call.hidden.shape[-1])
@@ -84,8 +89,7 @@ def start_walk(call: HeadCall, shard: Shard, positions: Tensor | None) -> Walk:
         inverse_temperature = _take(call.inverse_temperature, positions)
     scale, softcap, _ = numbers_of(call)
     rows = Rows(cast_to(hidden, call.dtype), targets, inverse_temperature, scale, softcap)
-    kind = HeadKind(states.shape[1], call.bias is not None, softcap != 0)
-    backend = select(call.backend, states.device, call.dtype, "head", kind)
+    backend = select(call.backend, states.device, call.dtype, "head", kind_of(call))
     return Walk(backend, Head(call.weight, call.bias, shard, _adapter(call)), rows)
 
 

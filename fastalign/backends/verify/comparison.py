@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 from fastalign.backends import gpu, interface
 from fastalign.backends import moments as algebra
+from fastalign.backends.divergence import Pairing
 from fastalign.backends.interface import (
     IGNORED,
     Backend,
@@ -44,14 +45,15 @@ from fastalign.backends.preference_epilogue import (
     PreferenceOptions,
     PreferenceTerm,
 )
+from fastalign.backends.verify.divergence import DivergenceTrial
+from fastalign.backends.verify.trial import GRADIENT_LIMITS, Finding, Trial
+from fastalign.backends.verify.trial import by_norm as _gradient
+from fastalign.backends.verify.trial import by_value as _value
 
 #: The groups of kernels, each of which a call may use without the others.
 Part = Literal["logits", "head", "epilogues", "divergence"]
-PARTS: tuple[Part, ...] = ("logits", "head", "epilogues")
+PARTS: tuple[Part, ...] = ("logits", "head", "epilogues", "divergence")
 
-_VALUE_LIMIT = 1e-4
-# One unit in the last place. TF32 has float16's precision, and some cards truncate to it.
-_GRADIENT_LIMITS = {torch.bfloat16: 2**-7, torch.float16: 2**-10, torch.float32: 1e-5}
 _TF32_LIMIT = 2**-9
 
 # Each slab's results depend on those before it, so a head is cut into several.
@@ -62,23 +64,6 @@ _PLAIN_HEAD = HeadKind(512, biased=False, capped=False)
 _ELABORATE_HEAD = HeadKind(512, biased=True, capped=True)
 
 
-class Finding(NamedTuple):
-    """A value's largest absolute error, or the norm of a gradient's error over its own."""
-
-    quantity: str
-    is_gradient: bool
-    error: float
-    limit: float
-
-    @property
-    def passed(self) -> bool:
-        """False for a NaN."""
-        return self.error <= self.limit
-
-    def __str__(self) -> str:
-        return f"the error of {self.quantity} is {self.error:.1e}, and {self.limit:.1e} is allowed"
-
-
 def compare(
     backend: Backend,
     device: torch.device,
@@ -86,7 +71,7 @@ def compare(
     part: Part,
     *,
     thorough: bool,
-    head: HeadKind | None = None,
+    head: HeadKind | Pairing | None = None,
 ) -> list[Finding]:
     """Runs one part of `backend`, and lets through whatever its kernels raise.
 
@@ -94,8 +79,11 @@ def compare(
         thorough: Adds a second run with every output, a bias and a softcap, and without the cache.
             A backend may have to compile other kernels for it.
         head: Takes the place of the stock heads in both runs, so that the kernels which are checked
-            are those which will train it.
+            are those which will train it. For "divergence" it is a `Pairing`.
     """
+    if part == "divergence" or isinstance(head, Pairing):
+        pairing = head if isinstance(head, Pairing) else None
+        return list(DivergenceTrial(backend, device, dtype).findings(pairing, thorough))
     trial = _Trial(backend, device, dtype)
     if part == "epilogues":
         return [*trial.preference_epilogue(), *trial.policy_epilogue()]
@@ -134,14 +122,6 @@ def _values(
         yield _value(f"the {name} from {source}", found.output(name).float(), exact[name])
 
 
-def _value(quantity: str, found: Tensor, exact: Tensor) -> Finding:
-    return Finding(quantity, False, (found.cpu() - exact).abs().max().item(), _VALUE_LIMIT)
-
-
-def _gradient(quantity: str, found: Tensor, exact: Tensor, limit: float) -> Finding:
-    return Finding(quantity, True, ((found.cpu() - exact).norm() / exact.norm()).item(), limit)
-
-
 def _narrow_slabs(kernels: SlabKernels, whole: Slab) -> Iterator[tuple[slice, Slab]]:
     width = min(kernels.width, _NARROW_SLAB)
     for start in range(0, len(whole.weight), width):
@@ -150,23 +130,8 @@ def _narrow_slabs(kernels: SlabKernels, whole: Slab) -> Iterator[tuple[slice, Sl
         yield columns, Slab(start, whole.weight[columns], bias)
 
 
-class _Trial:
-    """Inputs are made in float64 on the CPU, with values that every tested type holds exactly."""
-
-    def __init__(self, backend: Backend, device: torch.device, dtype: torch.dtype) -> None:
-        self._backend, self._device, self._dtype = backend, device, dtype
-        self._generator = torch.Generator("cpu").manual_seed(0)
-
-    def _random(self, *shape: int, unit: float = 2**-6) -> Tensor:
-        """Multiples of `unit`, below 128 of them in size."""
-        drawn = torch.randint(-127, 128, shape, generator=self._generator, device="cpu")
-        return drawn.double() * unit
-
-    def _send(self, tensor: Tensor, dtype: torch.dtype = torch.float32) -> Tensor:
-        return tensor.to(dtype).to(self._device)
-
-    def _unwritten(self, *shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        return torch.full(shape, math.nan, dtype=dtype, device=self._device)
+class _Trial(Trial):
+    """The primitive's kernels and the epilogues."""
 
     def _targets(self, z: Tensor) -> Tensor:
         """The likeliest column for half of the rows, and the first, last or any for the rest."""
@@ -202,16 +167,14 @@ class _Trial:
         self._backend.logits_backward(logits, stats, interface.Incoming(*upstream), out)
 
         yield from _values("logits", stats, {name: x * live for name, x in exact.items()}, extras)
-        limit = _GRADIENT_LIMITS[self._dtype]
+        limit = GRADIENT_LIMITS[self._dtype]
         yield _gradient("the logits' gradient", out.view(count, vocabulary), gradient, limit)
 
     def head(self, kind: HeadKind, extras: bool) -> Iterator[Finding]:
         count, size, vocabulary = 150, kind.size, 1103
         scale, cached = (1.25, 0) if extras else (1.0, 80)
         softcap = 20.0 * kind.capped
-        # The logits' spread is 2 to 4 at any size, so float32 holds every partial sum exactly.
-        unit = 2.0 ** -(5 + size.bit_length() // 2)
-        hidden, weight = self._random(count, size), self._random(vocabulary, size, unit=unit)
+        hidden, weight = self._head(count, size, vocabulary)
         bias = self._random(vocabulary) * kind.biased
         inverse_temperature = self._random(count, unit=2**-8) + 1
         z = (hidden @ weight.T + bias) * scale
@@ -256,7 +219,7 @@ class _Trial:
             kernels.add_hidden_grad(slab, hidden_grad)
 
         yield from _values("hidden states", stats, exact, extras)
-        limit = _GRADIENT_LIMITS[self._dtype]
+        limit = GRADIENT_LIMITS[self._dtype]
         if self._dtype == torch.float32 and self._device.type == "cuda" and gpu.allows_tf32():
             limit = _TF32_LIMIT
         yield _gradient("the hidden states' gradient", hidden_grad, gradient @ weight, limit)
@@ -330,7 +293,7 @@ class _Trial:
         terms, derivative = self._unwritten(len(PreferenceTerm), 2), self._unwritten(live.numel())
         self._backend.preference_epilogue(pairs, options, (terms, derivative))
         yield _value("the DPO loss", terms[PreferenceTerm.LOSS], -z.sigmoid().log())
-        limit = _GRADIENT_LIMITS[torch.float32]
+        limit = GRADIENT_LIMITS[torch.float32]
         yield _gradient("the DPO loss's gradient", derivative.view(4, -1), exact, limit)
 
     def policy_epilogue(self) -> Iterator[Finding]:
@@ -369,5 +332,5 @@ class _Trial:
         )
         self._backend.policy_epilogue(rollouts, options, out)
         yield _value("the GRPO loss", out.terms[PolicyTerm.LOSS], loss.sum(1))
-        limit = _GRADIENT_LIMITS[torch.float32]
+        limit = GRADIENT_LIMITS[torch.float32]
         yield _gradient("the GRPO loss's gradient", out.by_policy.view(4, -1), exact, limit)

@@ -14,7 +14,7 @@ import torch
 from fastalign.backends import gpu, registry
 from fastalign.backends.interface import Backend
 from fastalign.backends.verify import comparison, first_use
-from fastalign.backends.verify.comparison import Finding
+from fastalign.backends.verify.trial import Finding
 
 
 @dataclass

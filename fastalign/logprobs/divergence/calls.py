@@ -8,12 +8,13 @@ import torch
 from torch import Tensor
 
 from fastalign.arguments import check_allocated, check_label_range, warn
+from fastalign.backends.divergence import Pairing
 from fastalign.backends.interface import IGNORED
 from fastalign.backends.registry import select
 from fastalign.logprobs import sharding
 from fastalign.logprobs.divergence.passes import Pair
 from fastalign.logprobs.divergence.sides import HeadSide, Side, StoredSide, stored
-from fastalign.logprobs.head_call import HeadCall, check_still_there, head_of, start_walk
+from fastalign.logprobs.head_call import HeadCall, check_still_there, head_of, kind_of, start_walk
 from fastalign.logprobs.lazy import LazyLogits
 from fastalign.logprobs.logits_ops import as_batch
 from fastalign.logprobs.sharding import Shard
@@ -117,7 +118,10 @@ class Call:
             check_label_range(lowest, highest, self.shard.vocabulary, self.head is None)
             self.positions = scoring.order[:count].contiguous()
         dtype = torch.float64 if scoring.result_dtype == torch.float64 else student.dtype
-        self._backend = select(scoring.backend, student.hidden.device, dtype, "divergence")
+        heads = self.head, self._models[1].as_head(scoring)
+        ours, other = (None if head is None else kind_of(head) for head in heads)
+        pairing = Pairing(ours, other, teacher.teacher_dtype, scoring.kind)
+        self._backend = select(scoring.backend, student.hidden.device, dtype, "divergence", pairing)
 
     def pair(self) -> Pair:
         """The models at `positions`, of which there must be some."""

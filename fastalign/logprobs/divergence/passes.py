@@ -99,7 +99,8 @@ class Pair:
             part = values[:, columns.start - start : columns.stop - start]
             self.kernels.gradient(*pieces, constants, Stored(part, rows))
         if stop - start < values.shape[1]:
-            values[slice(None) if rows is None else rows, stop - start :] = 0
+            lacking = values[:, stop - start :]
+            lacking.zero_() if rows is None else lacking.index_fill_(0, rows, 0)
 
     def _gaps(self) -> Tensor:
         """Over this rank's columns. A fold is many small operations, so it takes several slabs."""

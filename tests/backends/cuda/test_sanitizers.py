@@ -47,6 +47,7 @@ def test_the_suite_is_clean(sanitizer):
         *("env", f"LD_PRELOAD={preload}", sys.executable, "-m", "pytest", "-qx", "--capture=sys"),
         *("-p", "no:cacheprovider", "--target", f"cuda-host-{sanitizer}"),
         *("-k", f"cuda-host-{sanitizer}", "tests/suite", "tests/backends/cuda/test_kernels.py"),
+        "tests/backends/test_divergence_kernels.py",
     )
     assert done.returncode == 0, f"{done.stdout[-4000:]}\n{done.stderr[:8000]}"
     assert " passed" in done.stdout

@@ -15,6 +15,8 @@ from tests.backends.cpu_blas import cuda_matmuls_on_cpu
 from tests.targets import Target
 
 INTERPRETER = "triton-interpreter"
+#: The divergence's real tiles, while `interpreted` has replaced them.
+DIVERGENCE_SHAPES = {}
 
 
 @contextlib.contextmanager
@@ -44,13 +46,19 @@ def tf32_allowed():
 def interpreted(architecture):
     if os.environ.get("TRITON_INTERPRET") != "1":
         raise pytest.UsageError(f"--target {INTERPRETER} needs TRITON_INTERPRET=1")
+    from fastalign.backends.triton import divergence
     from tests.backends.triton import interpreter
 
     interpreter.install()
+    DIVERGENCE_SHAPES.update(_ROW=divergence._ROW, _BLOCK=divergence._BLOCK)
     with (
         without_a_card(architecture),
         cuda_matmuls_on_cpu(),
         mock.patch.object(blas, "_MAX_WIDTH", blas.WIDTH_STEP),  # keeps several slabs cheap
+        # Its time goes by the number of programs. test_divergence_kernels.py has the real shapes.
+        mock.patch.multiple(
+            divergence, _ROW=divergence.Shape(16, 2048), _BLOCK=divergence.Shape(128, 256)
+        ),
         warnings.catch_warnings(),
     ):
         # NumPy reports the infinities and NaNs that the kernels are written to pass through.

@@ -15,6 +15,7 @@ PARTS = {
     "others": [
         "tests/backends/triton/test_kernels.py",
         "tests/backends/test_verify.py",
+        "tests/backends/test_divergence_kernels.py",
         "tests/losses/test_preference_faults.py",
     ],
 }

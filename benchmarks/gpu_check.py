@@ -43,7 +43,11 @@ _LOG_CHARACTERS = 6000
 TESTS = {
     # Triton compiles for each of the suite's random heads, so it gets only a few.
     "Suite": ("tests/suite", "--examples=6"),
-    "Kernels": ("tests/backends/triton/test_kernels.py", "tests/backends/cuda/test_kernels.py", "tests/backends/test_divergence_kernels.py",),
+    "Kernels": (
+        "tests/backends/triton/test_kernels.py",
+        "tests/backends/cuda/test_kernels.py",
+        "tests/backends/test_divergence_kernels.py",
+    ),
     "Real heads": ("tests/gpu/test_heads.py",),
     "Streams, graphs and real sizes": ("tests/gpu", "--ignore=tests/gpu/test_heads.py"),
 }

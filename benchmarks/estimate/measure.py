@@ -50,11 +50,16 @@ def _prepare(step: Step, device: str) -> Callable[[], object]:
         leaves.append(weight.requires_grad_())
     upstream = torch.randn(step.tokens, device=device)
     head: dict[str, Any] = {"cache_bytes": step.cache_bytes, "grad_noise": step.grad_noise}
+    theirs = normal(step.tokens, step.teacher), normal(step.vocabulary, step.teacher) / 32
 
     def run() -> object:
         source = fa.LazyLogits(first, weight, **head) if step.hidden else first
-        logprobs = fa.token_logprobs(source, labels, backend=OWN_BACKENDS[device])
-        return torch.autograd.grad(logprobs, leaves, upstream)
+        backend = OWN_BACKENDS[device]
+        if step.teacher:
+            values = fa.token_divergence(source, labels, fa.LazyLogits(*theirs), backend=backend)
+        else:
+            values = fa.token_logprobs(source, labels, backend=backend)
+        return torch.autograd.grad(values, leaves, upstream)
 
     return run
 
@@ -91,7 +96,12 @@ def main(arguments: Sequence[str] | None = None) -> None:
     else:
         print("A rehearsal: the times are this CPU's, so the ratios mean nothing.")
         card = rates.H100
-        tiny = (x._replace(tokens=24, hidden=min(x.hidden, 16), vocabulary=999) for x in STEPS)
+        tiny = (
+            x._replace(
+                tokens=24, hidden=min(x.hidden, 16), teacher=min(x.teacher, 24), vocabulary=999
+            )
+            for x in STEPS
+        )
         chosen = list(dict.fromkeys(step._replace(goal=None) for step in tiny))
     print(f"{card.name}: {card.flops / 1e12:,.0f} TFLOP/s, {card.bytes / 1e9:,.0f} GB/s\n")
     rows = [["Tokens, H, V", "Measured, ms", "Estimate, ms", "Ratio"]]

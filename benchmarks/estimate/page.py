@@ -9,6 +9,7 @@ from benchmarks.estimate import rates, steps
 from benchmarks.estimate.rates import CARDS, H100, Card
 from benchmarks.estimate.steps import STEPS, Step
 from benchmarks.estimate.timeline import Estimate
+from fastalign.backends.triton.tiles import tiling_for
 from fastalign.backends.verify.report import markdown_table
 
 PAGE = Path(__file__).resolve().parents[2] / "docs" / "gpu-estimates.md"
@@ -28,7 +29,8 @@ def times(card: Card, found: dict[Step, Estimate]) -> str:
         met = "met" if ours.seconds * 1e3 <= goal else "missed"
         cells = milliseconds(ours.seconds), milliseconds(theirs), f"{ours.seconds / theirs:.2f}"
         tile = steps.fastest_offer(card, step.hidden) if step.hidden else ""
-        rows.append([step.describe(), tile, *cells, f"{goal:g}, {met}"])
+        tile = tiling_for(card.architecture).paired.name if step.teacher else tile
+        rows.append([step.describe(), tile, *cells, f"{goal:g}, {met}" if goal else ""])
     return markdown_table([row if card is H100 else row[:-1] for row in rows])
 
 

@@ -38,6 +38,9 @@ EPILOGUE = {
     "measure_tiles": {"always": 1100, "target": 890, "cache": 400, "squares": 1540},
     "recompute_tiles": {"always": 1470, "target": 490, "factors": 370},
 }
+#: The same for a divergence's 128 × 128, where a thread holds 64 logits of each model. These count
+#: every branch, so they are upper bounds.
+DIVERGENCE_EPILOGUE = {"measure": 3600, "mix": 6400, "gradient": 3400}
 #: The share of the pieces of 128 × 128 logits that hold a target, for a vocabulary of 2¹⁷.
 TARGET_SHARE = 0.12
 #: The share of BLAS's rate at which a Triton tile multiplies, by its number of logits.

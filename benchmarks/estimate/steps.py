@@ -24,6 +24,7 @@ class Step(NamedTuple):
     Attributes:
         hidden: H, or 0 to start from logits.
         goal: What the project aims for on an H100, in milliseconds.
+        teacher: The H of a teacher's head. With one, the step is the forward KL to it.
     """
 
     tokens: int
@@ -33,6 +34,7 @@ class Step(NamedTuple):
     cache_bytes: str | None = None
     grad_noise: float = 0.0
     goal: float | None = None
+    teacher: int = 0
 
     def describe(self) -> str:
         parts = (
@@ -41,6 +43,7 @@ class Step(NamedTuple):
             self.frozen and "frozen",
             self.cache_bytes and f'`cache_bytes="{self.cache_bytes}"`',
             self.grad_noise and "`grad_noise`",
+            self.teacher and f"forward KL to H {self.teacher:,}",
         )
         return ", ".join(part for part in parts if isinstance(part, str))
 
@@ -54,6 +57,7 @@ STEPS = (
     Step(65_536, 4096, 151_936, frozen=True, goal=255),
     Step(512, 896, 151_936, goal=1.3),
     Step(8192, 0, 131_072, goal=2.3),
+    Step(8192, 2048, 131_072, teacher=4096),
 )
 
 
@@ -71,12 +75,16 @@ def record(step: Step, card: Card, offer: str, kept_share: float = KEPT_SHARE) -
     if step.hidden and not step.frozen:
         leaves.append(weight.requires_grad_())
     head: dict[str, Any] = {"cache_bytes": step.cache_bytes, "grad_noise": step.grad_noise}
+    theirs = _meta(1, step.tokens, step.teacher), _meta(step.vocabulary, step.teacher)
     with pretending(card, offer, step.hidden, kept_share, recorder):
         recorder.schedule.append(_PASS)
         source = fa.LazyLogits(leaves[0], weight, **head) if step.hidden else leaves[0]
-        logprobs = fa.token_logprobs(source, labels, backend="triton")
+        if step.teacher:
+            values = fa.token_divergence(source, labels, fa.LazyLogits(*theirs), backend="triton")
+        else:
+            values = fa.token_logprobs(source, labels, backend="triton")
         recorder.schedule.append(_PASS)
-        torch.autograd.grad(logprobs, leaves, upstream)
+        torch.autograd.grad(values, leaves, upstream)
     return recorder.schedule
 
 
@@ -97,8 +105,12 @@ def whole_logits(step: Step, card: Card) -> Estimate:
     """Compiled PyTorch at its best: it reads the logits once in each pass, and writes `G` once."""
     hidden, weight = _meta(step.tokens, step.hidden), _meta(step.vocabulary, step.hidden)
     logits = _meta(step.tokens, step.vocabulary)
-    forward = [Work("log-softmax", "launch", bytes=logits.nbytes, kernels=1)]
-    backward = [Work("gradient", "launch", bytes=2 * logits.nbytes, kernels=1)]
+    read = logits.nbytes * (2 if step.teacher else 1)
+    forward = [Work("log-softmax", "launch", bytes=read, kernels=1)]
+    backward = [Work("gradient", "launch", bytes=read + logits.nbytes, kernels=1)]
+    if step.teacher:
+        theirs = _meta(step.tokens, step.teacher), _meta(step.teacher, step.vocabulary)
+        forward.insert(0, work.of_matmul("mm", *theirs, logits, adds=False))
     if step.hidden:
         forward.insert(0, work.of_matmul("mm", hidden, weight.T, logits, adds=False))
         backward.append(work.of_matmul("mm", logits, weight, hidden, adds=False))

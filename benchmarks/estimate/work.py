@@ -129,6 +129,32 @@ def _scale_rows(a: SimpleNamespace) -> Counts:
     return {"bytes": 2 * a.out.nbytes * raised + a.drops.nbytes}
 
 
+def _compare_tiles(a: SimpleNamespace) -> Counts:
+    from fastalign.backends.triton.divergence_tiles import MEASURE, MIX
+
+    logits, shape = a.count * a.width, a.SHAPE
+    step = {MEASURE.value: "measure", MIX.value: "mix"}.get(a.PASS, "gradient")
+    moved = logits * a.out.itemsize if step == "gradient" else a.out.nbytes
+    matmuls = []
+    for matmul, values, stride in (
+        (a.Z_MATMUL, a.z_values, a.z_column_stride),
+        (a.T_MATMUL, a.t_values, a.t_column_stride),
+    ):
+        moved += logits * values.itemsize if stride else 0  # read, or kept
+        matmuls += [matmul] if matmul else []
+    if not matmuls:
+        return {"bytes": moved}
+    size, tile = sum(x.size for x in matmuls), shape.tokens * shape.columns * shape.pieces
+    return {
+        "flops": 2 * a.programs * tile * size,
+        "bytes": 2 * (a.count + a.width) * size + moved,
+        "tiles": a.programs,
+        "tile_logits": tile,
+        "instructions": rates.DIVERGENCE_EPILOGUE[step] * a.programs * a.num_warps,
+        "descriptors": 2 * sum(x.descriptors for x in matmuls),
+    }
+
+
 def _each_tensor_once(a: SimpleNamespace) -> Counts:
     return {"bytes": sum(_size(x) for x in vars(a).values() if isinstance(x, Tensor))}
 
@@ -139,6 +165,8 @@ _KERNELS: dict[str, Callable[[SimpleNamespace], Counts]] = {
     "scale_rows": _scale_rows,
     "fold_tiles": lambda a: {"bytes": 8 * a.count * a.pieces + 2 * a.moments.nbytes},
     "rescale_cache": lambda a: {"bytes": (4 + 4 / _PIECE) * a.cached * a.width},
+    "compare_tiles": _compare_tiles,
+    "fold_gaps": _each_tensor_once,
     "score_logits": _each_tensor_once,
     "differentiate_logits": _each_tensor_once,
     "finish_moments": _each_tensor_once,

@@ -43,7 +43,11 @@ def find(name: str, device: torch.device, dtype: torch.dtype) -> Backend | str:
 
 
 def _find_trusted(
-    name: str, device: torch.device, dtype: torch.dtype, part: Part | None, head: HeadKind | Pairing | None
+    name: str,
+    device: torch.device,
+    dtype: torch.dtype,
+    part: Part | None,
+    head: HeadKind | Pairing | None,
 ) -> Backend | str:
     found = find(name, device, dtype)
     if name in GPU_NAMES and not isinstance(found, str):

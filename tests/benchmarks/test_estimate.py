@@ -73,5 +73,5 @@ def test_the_page_is_up_to_date():
 def test_measured_times_stand_beside_the_estimates(capsys):
     measure.main(["--device", "cpu"])
     rows = [line.split("|")[1:-1] for line in capsys.readouterr().out.splitlines() if "999" in line]
-    assert len(rows) == 5
+    assert len(rows) == 6
     assert all(float(measured) > 0 and float(estimated) > 0 for _, measured, estimated, _ in rows)

@@ -13,6 +13,7 @@ from fastalign.backends.divergence import (
     Comparison,
     DivergenceKernels,
     Gap,
+    Kind,
     Model,
     Piece,
     Product,
@@ -71,9 +72,11 @@ class TritonDivergenceKernels(DivergenceKernels):
     """`measure` folds its tiles itself, and returns one in float64."""
 
     def __init__(self, comparison: Comparison, tiling: Tiling) -> None:
-        self._comparison, self._tiling = comparison, tiling
+        is_heavy = comparison.kind == Kind.JSD or any(model.softcap for model in comparison[:2])
+        tile = (tiling.paired_heavy if is_heavy else None) or tiling.paired
+        self._comparison, self._tile = comparison, tile
         self._like = comparison.inverse_temperature
-        self._sides = [_Side(model, tiling.paired) for model in comparison[:2]]
+        self._sides = [_Side(model, tile) for model in comparison[:2]]
         self._has_head = any(model.hidden is not None for model in comparison[:2])
         self.width = slab_width(comparison, sum(side.uses_blas for side in self._sides))
 
@@ -81,7 +84,7 @@ class TritonDivergenceKernels(DivergenceKernels):
         self, step: int, student: Piece, teacher: Piece, constants: Tensor | None, out: Stored | int
     ) -> Tensor:
         """`out` is the gradient's place, or else how many rows each tile gives."""
-        like, tile = self._like, self._tiling.paired
+        like, tile = self._like, self._tile
         pieces = self._sides[0].prepare(student), self._sides[1].prepare(teacher)
         if any(isinstance(piece, Product) for piece in pieces):
             split = 2 if step == MEASURE.value else 4  # each of its pieces costs eight reductions

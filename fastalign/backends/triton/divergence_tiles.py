@@ -23,7 +23,15 @@ from fastalign.backends.triton.matmul import (
     softcap_slope,
     transform,
 )
-from fastalign.backends.triton.softmax import LOWEST, NEVER, add, load_rows, repeat, store_rows, sum_each
+from fastalign.backends.triton.softmax import (
+    LOWEST,
+    NEVER,
+    add,
+    load_rows,
+    repeat,
+    store_rows,
+    sum_each,
+)
 from fastalign.backends.triton.stored import read_tile, write_padded, write_tile
 
 #: A pass is one of these, or the `Kind` whose gradient it writes.

@@ -51,7 +51,9 @@ def _is_whole(
     where: tl.tuple, tile: tl.tuple, SHAPE: tl.constexpr, BY_TOKEN: tl.constexpr
 ) -> tl.tensor:
     first_token, first_column, count, width = tile
-    is_whole = first_token + SHAPE.tokens <= count if BY_TOKEN else first_column + SHAPE.columns <= width
+    is_whole = (
+        first_token + SHAPE.tokens <= count if BY_TOKEN else first_column + SHAPE.columns <= width
+    )
     return is_whole & (where[4] != 0)
 
 

@@ -51,6 +51,7 @@ class Tiling(NamedTuple):
         capped: For a softcap, whose epilogue needs more registers.
         tf32: For float32 with TF32. Empty where the hardware lacks it.
         paired: For a divergence, which holds two heads' tiles at once. It has `CACHE_TILE` columns.
+        paired_heavy: Replaces it with a softcap or the JSD, where that would spill.
     """
 
     row_warps: int
@@ -58,6 +59,7 @@ class Tiling(NamedTuple):
     capped: tuple[Tile, ...]
     tf32: tuple[Tile, ...]
     paired: Tile
+    paired_heavy: Tile | None = None
 
     def offers(self, dtype: torch.dtype, size: int, capped: bool) -> dict[str, Tile | None]:
         """The ways to multiply by a head of hidden size `size`. "vendor" is BLAS, and has no tile.
@@ -100,7 +102,9 @@ _SM_90 = _SM_80._replace(
     paired=Tile(128, 128, 64, warps=8, stages=4, descriptors=True),
 )
 # There 4 warps give each thread one whole token. 128 × 256 spills.
-_SM_100 = _SM_90._replace(half=(_SM_90.half[1]._replace(warps=4),))
+_SM_100 = _SM_90._replace(
+    half=(_SM_90.half[1]._replace(warps=4),), paired_heavy=_SM_90.paired._replace(tokens=64)
+)
 # 48 KiB of 64, and warps of 64 lanes
 _GFX_942 = Tiling(
     row_warps=4,

@@ -15,14 +15,20 @@ _objections: dict[tuple[object, ...], str | None] = {}
 
 
 def objection(
-    backend: Backend, device: torch.device, dtype: torch.dtype, part: Part, head: HeadKind | Pairing | None
+    backend: Backend,
+    device: torch.device,
+    dtype: torch.dtype,
+    part: Part,
+    head: HeadKind | Pairing | None,
 ) -> str | None:
     """Why that part of `backend` must not be used, for such a head if one is given; or None.
 
     The comparison runs once. While a graph is captured or traced it cannot, so the backend gets
     the benefit of the doubt until the next ordinary call.
     """
-    tf32 = part in ("head", "divergence") and dtype == torch.float32 and gpu.allows_tf32()  # other kernels
+    tf32 = (
+        part in ("head", "divergence") and dtype == torch.float32 and gpu.allows_tf32()
+    )  # other kernels
     key = (backend, device, dtype, part, head, tf32)
     if key not in _objections:
         if gpu.is_tracing() or gpu.is_capturing(device):
@@ -39,7 +45,11 @@ def describe(error: Exception) -> str:
 
 
 def _examine(
-    backend: Backend, device: torch.device, dtype: torch.dtype, part: Part, head: HeadKind | Pairing | None
+    backend: Backend,
+    device: torch.device,
+    dtype: torch.dtype,
+    part: Part,
+    head: HeadKind | Pairing | None,
 ) -> str | None:
     try:
         with gpu.aside(device):

@@ -17,7 +17,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 import fastalign as fa
 from fastalign.backends.choices import PIN
-from tests.backends.triton.stand_in import on_card, stand_in_card, train_head
+from tests.backends.triton.stand_in import measure_two_heads, on_card, stand_in_card, train_head
 
 VOCABULARY, SIZE = 50_257, 4096
 
@@ -86,6 +86,7 @@ def main():
         train_head(card, 2**16 + 1, SIZE, VOCABULARY, cache_bytes=2**40)
         train_head(card, 1, SIZE, VOCABULARY)
         train_head(card, SIZE + 1, SIZE, VOCABULARY, frozen=True)
+        measure_two_heads(2**16 + 1, VOCABULARY)
         for way in ("128x256", "vendor"):
             os.environ[PIN] = way
             train_head(card, SIZE + 1, SIZE, VOCABULARY)

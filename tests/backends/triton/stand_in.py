@@ -22,7 +22,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.jit import JITFunction
 
 import fastalign as fa
-from fastalign.backends import blas
+from fastalign.backends import blas, registry
+from fastalign.backends.divergence import Comparison, Kind, Model, Product
 from tests.backends.triton.targets import without_a_card
 
 #: Each architecture's compiler target, and the shared memory that one program may have.
@@ -86,6 +87,14 @@ def train_head(record, count, size, vocabulary, *, dtype=torch.bfloat16, frozen=
     labels = on_card(1, count, dtype=torch.long)
     logits = fa.LazyLogits(hidden, weight, **head)
     fa.token_logprobs(logits, labels, backend="triton").sum().backward()
+
+
+def measure_two_heads(count, columns):
+    """One slab of a divergence. The heads differ in H and in type."""
+    models = Model(on_card(count, 897)), Model(on_card(count, 4096, dtype=torch.float16))
+    pieces = [Product(x.hidden.new_empty(columns, x.hidden.shape[1])) for x in models]
+    comparison = Comparison(*models, on_card(count, dtype=torch.float32), Kind.FORWARD_KL, 0.5)
+    registry.load("triton").divergence_kernels(comparison).measure(*pieces)
 
 
 @functools.cache

@@ -49,16 +49,16 @@ def interpreted(architecture):
     from fastalign.backends.triton import divergence
     from tests.backends.triton import interpreter
 
+    shape = divergence.Shape
+    larger = {"_ROW": shape(16, 2048), "_BLOCK": shape(256, 256), "_FOLD": shape(256, 4)}
     interpreter.install()
-    DIVERGENCE_SHAPES.update(_ROW=divergence._ROW, _BLOCK=divergence._BLOCK)
+    DIVERGENCE_SHAPES.update({name: getattr(divergence, name) for name in larger})
     with (
         without_a_card(architecture),
         cuda_matmuls_on_cpu(),
         mock.patch.object(blas, "_MAX_WIDTH", blas.WIDTH_STEP),  # keeps several slabs cheap
         # Its time goes by the number of programs. test_divergence_kernels.py has the real shapes.
-        mock.patch.multiple(
-            divergence, _ROW=divergence.Shape(16, 2048), _BLOCK=divergence.Shape(128, 256)
-        ),
+        mock.patch.multiple(divergence, **larger),
         warnings.catch_warnings(),
     ):
         # NumPy reports the infinities and NaNs that the kernels are written to pass through.

@@ -35,4 +35,6 @@ def test_the_driver_receives_every_argument_as_the_machine_code_reads_it(tmp_pat
         "finish_moments",
         "rescale_cache",
         "scale_rows",
+        "compare_tiles+TMA",
+        "fold_gaps",
     }

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import fastalign as fa
+from tests.backends.tensor_cores import logprob_bound
 from tests.gpu.test_large import ROWS, VOCABULARY, need_memory
 from tests.suite.cases import Case, assert_gradients, assert_values
 from tests.suite.divergences import KINDS, Both
@@ -84,7 +85,8 @@ def test_heads_of_real_size(card, kind):
     wide = [x.detach().double().requires_grad_() for x in student]
     exact = compare(card, tuple(wide), tuple(x.double() for x in teacher), kind)
     wanted = exact.naive()
-    assert_values(results[0], wanted.cpu())
+    limit = logprob_bound(*student) + logprob_bound(*teacher) if wanted.is_cuda else 1e-4
+    torch.testing.assert_close(results[0].double(), wanted, rtol=0, atol=limit)
     assert_gradients(results[1:], [x.cpu() for x in exact.student.gradients(wanted)])
     for _ in range(5):  # a race seldom ends the same way each time
         assert all(map(torch.equal, step(both), results))

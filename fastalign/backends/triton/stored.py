@@ -31,7 +31,7 @@ def place(stored: Stored, by_token: bool) -> Place:
     strides = values.stride()
     dense, other = strides if by_token else reversed(strides)
     is_aligned = dense == 1 and other * values.itemsize % 16 == values.data_ptr() % 16 == 0
-    return Place(values, rows, *strides, int(is_aligned))
+    return Place(values, rows, strides[0], strides[1], int(is_aligned))
 
 
 @triton.jit

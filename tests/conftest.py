@@ -1,7 +1,15 @@
+import gc
+
 import pytest
 import torch
 
+from tests import budget
 from tests.targets import all_targets
+
+
+def pytest_configure():
+    # Imports and tracing make millions of objects, and by default every 700 start a collection.
+    gc.set_threshold(100_000)
 
 
 def pytest_addoption(parser):
@@ -32,10 +40,25 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("target", [known[name] for name in chosen], ids=chosen, indirect=True)
 
 
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=[item for item in items if budget.is_left_out(item)])
+    items[:] = [item for item in items if not budget.is_left_out(item)]
+    if hasattr(config, "workerinput"):
+        items[:] = budget.longest_first(items, config.workerinput["workercount"])
+
+
 @pytest.fixture
 def target(request):
     with request.param.activate():
         yield request.param
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _frozen_heap():
+    """Trainers and memory gauges collect garbage, which takes a second over all that is loaded."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

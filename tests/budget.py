@@ -21,6 +21,9 @@ _LONG_ONLY = (
     r"test_compilation.py::test_every_offer\[(sm_86|gfx942)-half-128x128",
     r"test_compilation.py::test_float32_goes_to_blas.*\[gfx942",
     r"test_compilation.py::test_an_odd_hidden_size.*\[128x128",
+    # Left: two plain heads for sm_90 and gfx942.
+    r"test_divergence_compilation.py::test_two_heads.*\[(sm_8|sm_100)",
+    r"test_divergence_compilation.py::test_the_jsd",
     # Left: the oldest card and sm_90, which are what `builds.nvcc_objects` then compiles for.
     r"test_build.py::TestMachineCode::.*\[(sm_80|sm_100)",
     # The draw is plain PyTorch. Other tests check each instruction set's share in it exactly.
@@ -31,6 +34,7 @@ _LONG_ONLY = (
     rf"test_shortlist.py::test_where_a_shortlist_does_not_serve.*\[{_SLOW}-.*frozen",
     rf"test_policy_epilogue.py::test_random_calls\[{_SANITIZED}-[3-5]\d\]",
     r"test_verify.py::test_every_backend_passes\[triton-interpreter-.*-float(16|32)",
+    rf"test_divergence.py::test_what_forward_keeps.*\[{_SLOW}-reverse_kl",
     # These test the Python around the kernels, which is the same on the other targets.
     rf"test_autograd.py::test_activation_checkpointing\[{_SLOW}",
     rf"test_saved_tensors.py::test_(in_place_backward_behind|hooks_on_earlier).*\[{_SLOW}",

@@ -1,12 +1,11 @@
-"""The divergence's kernels compile for every architecture, and their host code waits for nothing.
-
-One of them takes seconds to compile, so each architecture gets only the pass that keeps most.
-"""
+"""The divergence's kernels compile for every architecture, and logits need no sync."""
 
 import pytest
 import torch
 
 import fastalign as fa
+from fastalign.backends import registry
+from fastalign.backends.divergence import Comparison, Constant, Kind, Model, Product, Stored
 from tests.backends.triton.stand_in import CARDS, measure_two_heads, on_card, stand_in_card
 from tests.backends.triton.test_compilation import (
     TENSOR_CORES,
@@ -17,9 +16,8 @@ from tests.backends.triton.test_compilation import (
 )
 
 
-@pytest.mark.parametrize("architecture", [x for x in CARDS if x != "sm_80"])
+@pytest.mark.parametrize("architecture", CARDS)
 def test_two_heads_are_measured_in_one_kernel(architecture):
-    """sm_80 has the tile of sm_86, and more shared memory."""
     with stand_in_card(architecture) as card:
         measure_two_heads(5001, 32_768)
         measure_two_heads(1, 17)
@@ -28,6 +26,21 @@ def test_two_heads_are_measured_in_one_kernel(architecture):
     assert count(TENSOR_CORES[architecture], tiles)
     assert count(WIDE_LOAD, tiles)
     assert tiles.kernel.metadata.shared <= CARDS[architecture][1]
+
+
+@pytest.mark.parametrize("architecture", CARDS)
+def test_the_jsd_with_biases_and_softcaps_does_not_spill(architecture):
+    """These variants need the most registers."""
+    with stand_in_card(architecture) as card:
+        tokens, columns, sizes, wide = 5001, 8192, (896, 4096), {"dtype": torch.float32}
+        models = [Model(on_card(tokens, size), softcap=30.0) for size in sizes]
+        pieces = [Product(on_card(columns, size), on_card(columns, **wide)) for size in sizes]
+        comparison = Comparison(*models, on_card(tokens, **wide), Kind.JSD, 0.5)
+        kernels = registry.load("triton").divergence_kernels(comparison)
+        kernels.measure(*pieces)
+        out = Stored(on_card(columns, 5008).T)
+        kernels.gradient(*pieces, on_card(len(Constant), tokens, **wide), out)
+    assert len(distinct(card)) == 3
 
 
 def test_logits_take_three_launches_and_no_sync():

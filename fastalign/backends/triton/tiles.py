@@ -88,6 +88,7 @@ _SM_80 = Tiling(
     ),
     tf32=(Tile(128, 128, 16, warps=8, stages=4),),
     paired=Tile(128, 128, 32, warps=8, stages=4),
+    paired_heavy=Tile(64, 128, 32, warps=8, stages=4),
 )
 # 192 KiB, or twice 96, of the 227 that sm_90 and sm_100 have
 _SM_90 = _SM_80._replace(
@@ -100,6 +101,7 @@ _SM_90 = _SM_80._replace(
         Tile(64, 128, 64, warps=4, stages=4, descriptors=True, resident=2),
     ),
     paired=Tile(128, 128, 64, warps=8, stages=4, descriptors=True),
+    paired_heavy=None,
 )
 # There 4 warps give each thread one whole token. 128 × 256 spills.
 _SM_100 = _SM_90._replace(

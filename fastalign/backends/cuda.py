@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from fastalign.backends import blas, gpu
+from fastalign.backends.cuda_divergence import CudaDivergenceKernels
+from fastalign.backends.divergence import Comparison, FusedDivergence
 from fastalign.backends.interface import (
     Backend,
     Cache,
@@ -84,7 +86,7 @@ class CudaSlabKernels(blas.BlasSlabKernels):
             _launch(self._extension.cached_gradient, self._device, self.rows, *stored)
 
 
-class CudaBackend(Backend, PreferenceEpilogue, PolicyEpilogue, SparseKernels):
+class CudaBackend(Backend, PreferenceEpilogue, PolicyEpilogue, SparseKernels, FusedDivergence):
     """For NVIDIA cards. It compiles nothing at run time, and needs no Triton."""
 
     name = "cuda"
@@ -134,6 +136,9 @@ class CudaBackend(Backend, PreferenceEpilogue, PolicyEpilogue, SparseKernels):
         out = torch.empty_like(ids, dtype=torch.float32)
         _launch(self._extension.dot_rows, out.device, left, table, ids, out)
         return out
+
+    def divergence_kernels(self, comparison: Comparison) -> CudaDivergenceKernels:
+        return CudaDivergenceKernels(self._extension, comparison)
 
     def finish(self, moments: Tensor, vocabulary: int, extras: bool) -> Stats:
         stats = Stats.empty(moments.shape[1], moments)

@@ -14,9 +14,9 @@ from torch import Tensor
 import fastalign as fa
 from fastalign import signals
 from plumbing import data, rollouts
-from plumbing.layouts import Sample
 from plumbing.models import Policy
 from plumbing.options import Options, count, positive, weight
+from plumbing.samples import Sample
 from plumbing.tokens import Encoder, count_tokens
 from plumbing.trainer import Metrics, Trainer
 

@@ -16,10 +16,10 @@ import fastalign as fa
 from fastalign import signals
 from plumbing import data, rollouts
 from plumbing.data import Group
-from plumbing.layouts import Sample
 from plumbing.models import Policy
 from plumbing.options import Options, count, positive, share
 from plumbing.replay import ReplayBuffer, remember_sampler
+from plumbing.samples import Sample
 from plumbing.tokens import Encoder, completion_mask, count_tokens
 from plumbing.trainer import Metrics, Trainer
 

@@ -13,9 +13,9 @@ from torch import Tensor
 import fastalign as fa
 from fastalign import signals
 from plumbing import data, layouts, rollouts
-from plumbing.layouts import Sample
 from plumbing.models import Policy, RewardModel
 from plumbing.options import Options, positive, share, weight
+from plumbing.samples import Sample
 from plumbing.tokens import Encoder, completion_mask, count_tokens
 from plumbing.trainer import Metrics, Trainer
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 import fastalign as fa
 from plumbing import data
-from plumbing.layouts import Sample
 from plumbing.models import Policy
 from plumbing.options import Options
+from plumbing.samples import Sample
 from plumbing.tokens import Encoder, count_tokens
 from plumbing.trainer import Metrics, Trainer
 

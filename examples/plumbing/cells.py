@@ -6,17 +6,11 @@ import re
 from typing import Any
 
 from .files import Row
-
-Messages = list[dict[str, Any]]
-Text = str | Messages
+from .samples import BadRow, Text
 
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 _TRUTH = {"true": 1.0, "false": 0.0}
-
-
-class BadRow(ValueError):
-    """What is wrong with a row. Whoever catches it adds the file and the line."""
 
 
 def find(row: Row, *names: str) -> str | None:

@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import TypeVar
 
 from . import generated, layouts
-from .cells import BadRow
 from .files import Row, read_rows
-from .layouts import Plain, Sample, as_messages
+from .layouts import as_messages
+from .samples import BadRow, Plain, Sample
 from .tokens import Encoder
 
 Group = list[Sample]  # completions of one prompt; a pair is [chosen, rejected]

@@ -2,40 +2,17 @@
 
 import os
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
-from .cells import BadRow, Messages, Text, find, number, string, text
+from .cells import find, number, string, text
 from .files import Row, column_name
+from .samples import BadRow, Messages, Plain, Sample, Text
 
 _PROMPT = ("prompt", "instruction", "question", "problem", "query", "input")
 _CONVERSATION = ("messages", "conversations", "conversation")
 _COMPLETION = ("completion", "response", "output", "solution", "answer")
 _SCORE = ("reward", "score", "overall_score", "is_correct", "label")
 COLUMNS = frozenset((*_PROMPT, *_CONVERSATION, *_COMPLETION, "chosen", "rejected", "text"))
-
-
-class Plain(str):
-    """The start of a text that the completion continues: never put in a chat template."""
-
-
-@dataclass
-class Sample:
-    """A prompt and one completion. `tokens.Encoder` fills in the ids."""
-
-    prompt: Text
-    completion: Text = ""
-    answer: str | None = None  # what a verifier expects
-    score: float | None = None
-    safety: float | None = None
-    reference: float | None = None  # the reference model's summed log-prob
-    sampler_logprobs: list[float] | None = None  # per token, of the model that drew it
-    finished: bool = True  # False if sampling stopped at the length limit
-    prompt_ids: list[int] = field(default_factory=list)
-    completion_ids: list[int] = field(default_factory=list)
-
-    @property
-    def length(self) -> int:
-        return len(self.prompt_ids) + len(self.completion_ids)
 
 
 def pair(row: Row) -> list[Sample]:

@@ -16,8 +16,8 @@ from torch.nn.utils.rnn import pad_sequence
 import fastalign as fa
 from fastalign.integrations import hf
 
-from .layouts import Sample
-from .tokens import IGNORE, Batch, Encoder, collate
+from .samples import Sample
+from .tokens import IGNORE, Batch, Encoder
 
 
 class Model(nn.Module):
@@ -45,7 +45,7 @@ class Model(nn.Module):
         for module in self.modules():
             if getattr(module, "gradient_checkpointing", False):
                 module.training = torch.is_grad_enabled()
-        return collate(samples, self.encoder.tokenizer.pad_token_id, self.args.packed, self.device)
+        return self.encoder.collate(samples, self.args.packed, self.device)
 
     @torch.no_grad()
     def in_pieces(self, read: Callable[[list[Sample]], Tensor], samples: list[Sample]) -> Tensor:
@@ -65,7 +65,7 @@ class Model(nn.Module):
             network.save_pretrained(path.with_name("adapter"), save_embedding_layers=False)
             network = network.float().merge_and_unload()
         network.save_pretrained(path)
-        self.encoder.tokenizer.save_pretrained(path)
+        (self.encoder.processor or self.encoder.tokenizer).save_pretrained(path)
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,10 @@ class Output:
 
 class Policy(Model):
     def __init__(self, args: Namespace, encoder: Encoder, *, value_head: bool = False) -> None:
-        network = _load(transformers.AutoModelForCausalLM, args.model, args, frozen=bool(args.lora))
+        kind = transformers.AutoModelForCausalLM
+        if encoder.processor is not None:
+            kind = transformers.AutoModelForImageTextToText
+        network = _load(kind, args.model, args, frozen=bool(args.lora))
         super().__init__(args, encoder, _make_trainable(network, args, "CAUSAL_LM"))
         self.has_experts = hasattr(network.config.get_text_config(), "output_router_logits")
         self.value_head = None
@@ -95,6 +98,9 @@ class Policy(Model):
         inputs: dict[str, Any] = dict(batch.inputs)
         if self.has_experts:
             inputs["output_router_logits"] = router
+        if samples[0].support is not None:
+            kept = [torch.tensor(ids) for sample in samples for ids in sample.support or ()]
+            inputs["support"] = batch.spread([pad_sequence(kept, True, -1)], fill=-1)
         with self.autocast():
             scores = hf.token_stats(
                 self.network,

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .data import Group, flatten, note, write_pairs
-from .layouts import Sample
 from .models import Policy, RewardModel
+from .samples import Sample
 from .trainer import Trainer
 
 

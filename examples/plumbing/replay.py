@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from .data import Group
-from .layouts import Sample
+from .samples import Sample
 
 _KEPT = ("prompt_ids", "completion_ids", "score", "sampler_logprobs")
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from fastalign import signals
 
-from .layouts import Sample
 from .models import Policy, RewardModel
 from .options import Options, count, positive, weight
+from .samples import Sample
 from .sampling import sample
 from .trainer import Trainer
 from .verifiers import is_right, is_well_formed

@@ -5,8 +5,8 @@ from dataclasses import replace
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from .layouts import Sample
 from .models import Policy
+from .samples import Sample
 
 
 def stop_tokens(policy: Policy) -> list[int]:

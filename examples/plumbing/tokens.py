@@ -1,7 +1,9 @@
 """From prompts and completions to token ids, and from those to a model's inputs."""
 
 from argparse import Namespace
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import jinja2
 import torch
@@ -9,8 +11,8 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from transformers import AutoTokenizer
 
-from .cells import BadRow
-from .layouts import Plain, Sample, as_messages
+from .layouts import as_messages
+from .samples import BadRow, Plain, Sample
 
 IGNORE = -100
 
@@ -43,6 +45,10 @@ class Encoder:
         self.template = None if self.tokenizer.chat_template else _FALLBACK_TEMPLATE
         self.markers = self.tokenizer.all_special_tokens
         self.shortened = 0
+        self.processor: Any = None  # a vision-language model's
+
+    def collate(self, samples: list[Sample], packed: bool, device: torch.device) -> "Batch":
+        return collate(samples, self.tokenizer.pad_token_id, packed, device)
 
     def encode(self, sample: Sample) -> Sample:
         """A long prompt loses its start and a long completion its end."""
@@ -101,6 +107,12 @@ class Batch:
     def completions(self, values: Tensor, *, fill: float = 0, offset: int = 0) -> Tensor:
         """Per-token `values` as `[B, C]`, so that a loss need not know how they were laid out."""
         return values.flatten()[self.index + offset].masked_fill(~self.live, fill)
+
+    def spread(self, rows: Sequence[Tensor], fill: float) -> Tensor:
+        """The reverse: each completion's `[tokens, K]`, laid out like the labels."""
+        values = torch.cat(list(rows)).to(self.index.device)
+        out = values.new_full((self.labels.numel(), values.shape[1]), fill)
+        return out.index_put((self.index[self.live],), values).view(*self.labels.shape, -1)
 
 
 def collate(samples: list[Sample], pad_id: int, packed: bool, device: torch.device) -> Batch:

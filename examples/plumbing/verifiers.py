@@ -3,7 +3,7 @@
 import re
 from fractions import Fraction
 
-from .layouts import Sample
+from .samples import Sample
 
 _NUMBER = re.compile(
     r"(?:(?<![\w)])-)?\$?"  # a minus sign, unless it subtracts

@@ -1,7 +1,7 @@
 import pytest
 
 from plumbing import data, generated
-from plumbing.layouts import Sample
+from plumbing.samples import Sample
 from plumbing.verifiers import is_right
 
 from .runs import PAIRS, write_rows

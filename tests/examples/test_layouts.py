@@ -3,8 +3,8 @@ import json
 import pytest
 
 from plumbing import layouts
-from plumbing.cells import BadRow
 from plumbing.files import Row
+from plumbing.samples import BadRow
 
 
 def user(text):

@@ -6,7 +6,7 @@ import transformers
 
 import train_ppo
 from plumbing import models
-from plumbing.layouts import Sample
+from plumbing.samples import Sample
 from plumbing.tokens import Encoder
 
 from .runs import small_run

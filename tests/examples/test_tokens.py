@@ -3,7 +3,7 @@ from argparse import Namespace
 import pytest
 import torch
 
-from plumbing.layouts import Plain, Sample
+from plumbing.samples import Plain, Sample
 from plumbing.tokens import Encoder, collate
 
 from .conftest import save_tiny_model

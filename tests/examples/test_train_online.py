@@ -13,9 +13,9 @@ import train_grpo
 import train_is_reshape
 from fastalign.objectives.policy_types import POLICY_TYPES
 from plumbing import data, rollouts, sampling
-from plumbing.layouts import Sample
 from plumbing.models import Policy
 from plumbing.replay import ReplayBuffer
+from plumbing.samples import Sample
 from plumbing.tokens import Encoder
 
 from .conftest import save_tiny_model

@@ -1,6 +1,6 @@
 import pytest
 
-from plumbing.layouts import Sample
+from plumbing.samples import Sample
 from plumbing.verifiers import is_right, is_well_formed
 
 

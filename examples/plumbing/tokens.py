@@ -1,5 +1,6 @@
 """From prompts and completions to token ids, and from those to a model's inputs."""
 
+import contextlib
 from argparse import Namespace
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,10 +10,10 @@ import jinja2
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoTokenizer
+from transformers import AutoTokenizer, GenerationConfig
 
 from .layouts import as_messages
-from .samples import BadRow, Plain, Sample
+from .samples import BadRow, LeftOut, Plain, Sample
 
 IGNORE = -100
 
@@ -46,9 +47,23 @@ class Encoder:
         self.markers = self.tokenizer.all_special_tokens
         self.shortened = 0
         self.processor: Any = None  # a vision-language model's
+        self.pad_id: int = self.tokenizer.pad_token_id
+        self.stop_ids: list[int] = [self.tokenizer.eos_token_id]  # the ends of a turn
+        with contextlib.suppress(OSError):
+            listed = GenerationConfig.from_pretrained(name).eos_token_id
+            listed = [listed] if isinstance(listed, int) else listed or []
+            self.stop_ids = sorted({*self.stop_ids, *listed})
+
+    def check_pair(self, chosen: Sample, rejected: Sample) -> None:
+        """Two texts that differ must still differ once they are encoded."""
+        same = chosen.completion_ids == rejected.completion_ids
+        if same and chosen.completion != rejected.completion:
+            if len(chosen.completion_ids) == self.args.max_completion_tokens:
+                raise LeftOut("chosen and rejected differ only after --max-completion-tokens")
+            raise LeftOut("chosen and rejected differ only in what the template or tokenizer drops")
 
     def collate(self, samples: list[Sample], packed: bool, device: torch.device) -> "Batch":
-        return collate(samples, self.tokenizer.pad_token_id, packed, device)
+        return collate(samples, self.pad_id, packed, device)
 
     def encode(self, sample: Sample) -> Sample:
         """A long prompt loses its start and a long completion its end."""

@@ -2,6 +2,7 @@
 
 python examples/train_dpo.py                      # generated, scored pairs
 python examples/train_dpo.py --data pairs.jsonl   # prompt, chosen, rejected[, score_chosen, ...]
+python examples/train_dpo.py --pictures           # MM-DPO: SmolVLM on drawn pictures
 """
 
 from argparse import Namespace
@@ -13,7 +14,7 @@ import torch
 from torch import Tensor
 
 import fastalign as fa
-from plumbing import data, preferences
+from plumbing import data, pictures, preferences
 from plumbing.data import Group
 from plumbing.models import Policy
 from plumbing.options import Options, positive, weight
@@ -30,9 +31,10 @@ REFERENCE_FREE: dict[str, Callable[..., fa.LossOutput]] = {
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
     encoder = Encoder(args)
-    train, held_out = data.pairs(args, encoder)
+    train, held_out = data.pairs(args, encoder, generated=pictures.parts() if args.pictures else None)
     policy = Policy(args, encoder)
-    trainer = Trainer(args, policy, shown=("loss", "rewards/accuracies", "rewards/margins"))
+    shown = ("loss", "rewards/accuracies", "rewards/margins", "logps/accuracies")
+    trainer = Trainer(args, policy, shown)
     preferences.add_scores(trainer, train + held_out)
     reference = None
     if args.loss[0] not in REFERENCE_FREE:
@@ -49,6 +51,9 @@ def main(argv: list[str] | None = None) -> None:
             return pair_loss(args, out.stats, out.labels, ref_logprobs, margin, **normalizers)
 
         loss, metrics = loss_at("score")
+        # The implicit rewards are all 0 at the start. This accuracy needs no reference.
+        chosen, rejected = out.stats.logprobs.detach().sum(1).chunk(2)
+        metrics["logps/accuracies"] = (chosen > rejected).float().mean()
         if args.safety_weight:
             # Two margins are two losses on the same log-probs: one pass over the vocabulary.
             safety = loss_at("safety")
@@ -107,7 +112,13 @@ def parse(argv: list[str] | None) -> Namespace:
     add("--reward-model", help="score the pairs with this model")
     add("--safety-model", help="take the second margin from this model")
     add("--precompute-reference", action="store_true", help="up front, to hold no second model")
+    options.add_argument("--pictures", action="store_true", help="train SmolVLM on drawn pictures")
+    if options.parse_args(argv).pictures:
+        options.set_defaults(model=pictures.MODEL, image_size=pictures.EDGE)
+        options.lr = 3e-5
     args = options.parse(argv)
+    if args.pictures:
+        options.refuse(args, "with --pictures", "data")
     free = args.loss[0] in REFERENCE_FREE
     if free:
         options.refuse(args, f"with {args.loss[0]}", "precompute_reference", "loss_weights")

@@ -1,58 +1,85 @@
-"""From prompts and completions to token ids, and from those to a model's inputs."""
+"""From prompts and completions to token ids, within the length limits."""
 
 import contextlib
+import itertools
+import sys
+import warnings
 from argparse import Namespace
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
-import jinja2
 import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoTokenizer, GenerationConfig
+import transformers
+from transformers.models.auto import modeling_auto
+from trl.data_utils import common_prefix_length
 
-from .layouts import as_messages
-from .samples import BadRow, LeftOut, Plain, Sample
+from .batches import IGNORE, Batch, collate, completion_mask, count_tokens
+from .chat import Chat
+from .images import MARK, Vision, as_turns
+from .samples import BadRow, LeftOut, Messages, Plain, Sample
 
-IGNORE = -100
-
-# For conversations given to a model that has no chat template of its own.
-_FALLBACK_TEMPLATE = (
-    "{{ bos_token or '' }}{% for m in messages %}{{ m.role | capitalize }}:\n{{ m.content }}"
-    "{{ eos_token if m.role == 'assistant' }}{{ '\n\n' }}{% endfor %}"
-    "{{ 'Assistant:\n' if add_generation_prompt }}"
-)
+__all__ = ["IGNORE", "Batch", "Encoder", "collate", "completion_mask", "count_tokens"]
 
 
 class Encoder:
-    """A model's tokenizer, its chat template and the length limits.
+    """A model's tokenizer, its chat template, its image processor and the length limits.
 
-    With `whole`, what the template writes after the end-of-turn token is kept. A reward model is
-    trained and called on such texts; a policy never generates that part.
+    With `whole`, a text is just what the template writes, as a reward model reads it. A trained
+    one, named by `model`, keeps its own padding and its own length limit.
     """
 
     def __init__(self, args: Namespace, model: str | None = None, *, whole: bool = False) -> None:
-        name = model or args.model
+        self.args, self.whole, self.name = args, whole, model or args.model
         try:
-            self.tokenizer = AutoTokenizer.from_pretrained(name)
+            self.tokenizer = tokenizer = transformers.AutoTokenizer.from_pretrained(self.name)
         except (OSError, ValueError) as error:
-            raise SystemExit(f"{name}: not a model's folder or Hub name: {error}") from None
-        if self.tokenizer.eos_token is None:
-            self.tokenizer.eos_token = self.tokenizer.sep_token
-        if self.tokenizer.pad_token is None:
-            self.tokenizer.pad_token = self.tokenizer.eos_token
-        self.args, self.whole = args, whole
-        self.template = None if self.tokenizer.chat_template else _FALLBACK_TEMPLATE
-        self.markers = self.tokenizer.all_special_tokens
-        self.shortened = 0
-        self.processor: Any = None  # a vision-language model's
-        self.pad_id: int = self.tokenizer.pad_token_id
-        self.stop_ids: list[int] = [self.tokenizer.eos_token_id]  # the ends of a turn
+            raise SystemExit(f"{self.name}: not a model's folder or Hub name: {error}") from None
+        if tokenizer.eos_token is None:
+            tokenizer.eos_token = tokenizer.sep_token
+        if tokenizer.pad_token is None:
+            tokenizer.pad_token = tokenizer.eos_token
+        config, listed = transformers.PretrainedConfig(), None
+        with contextlib.suppress(OSError, ValueError):
+            config = transformers.AutoConfig.from_pretrained(self.name)
         with contextlib.suppress(OSError):
-            listed = GenerationConfig.from_pretrained(name).eos_token_id
-            listed = [listed] if isinstance(listed, int) else listed or []
-            self.stop_ids = sorted({*self.stop_ids, *listed})
+            listed = transformers.GenerationConfig.from_pretrained(self.name).eos_token_id
+        listed = [listed] if isinstance(listed, int) else listed or []
+        self.chat = Chat(tokenizer, [tokenizer.eos_token_id, *listed])
+        self.stop_ids = self.chat.stop_ids  # the ends of a turn
+        self.pad_id, self.room, self.shortened = tokenizer.pad_token_id, None, 0
+        self.sees = config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        self.processor: Any = None  # a vision-language model's, once it is needed
+        if self.sees and config.model_type not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+            self._load_processor()
+            self.chat = self.image_chat
+        if whole and model:
+            text = config.get_text_config()
+            positions = getattr(text, "max_position_embeddings", None) or sys.maxsize
+            self.room = min(positions, tokenizer.model_max_length)
+            # It scores the last token that is not padding. A late merge is too rare to end a text.
+            rare = next(i for i in range(tokenizer.vocab_size)[::-1] if i not in self.stop_ids)
+            self.pad_id = rare if getattr(text, "pad_token_id", None) is None else text.pad_token_id
+
+    def encode(self, sample: Sample) -> Sample:
+        """A long prompt loses its oldest text, and a long completion its end."""
+        if self.room is None:
+            return self._encode(sample, self.args.max_prompt_tokens, self.args.max_completion_tokens)
+        if (uncut := self._encode(sample, sys.maxsize, sys.maxsize)).length <= self.room:
+            return uncut
+        warnings.warn(f"{self.name} reads {self.room} tokens; longer texts are cut", stacklevel=1)
+        return self._encode(sample, self.room // 2, self.room // 2)
+
+    def encode_prompt(self, sample: Sample) -> Sample:
+        if sample.images:
+            raise BadRow("it has images, and the examples sample from text alone")
+        if raw := self._raw(sample):
+            ids = self._ids(raw[0], special=raw[2])
+            ids, cut = self._cut_ids(ids, self.args.max_prompt_tokens)
+        else:
+            _, prompt, cut = self._cut_turns(sample, self.args.max_prompt_tokens)
+            ids = self._ids(prompt)
+        self.shortened += cut
+        return replace(sample, prompt_ids=ids, completion_ids=[], learned=None)
 
     def check_pair(self, chosen: Sample, rejected: Sample) -> None:
         """Two texts that differ must still differ once they are encoded."""
@@ -62,103 +89,119 @@ class Encoder:
                 raise LeftOut("chosen and rejected differ only after --max-completion-tokens")
             raise LeftOut("chosen and rejected differ only in what the template or tokenizer drops")
 
-    def collate(self, samples: list[Sample], packed: bool, device: torch.device) -> "Batch":
-        return collate(samples, self.pad_id, packed, device)
+    def collate(self, samples: list[Sample], packed: bool, device: torch.device) -> Batch:
+        batch = collate(samples, self.pad_id, packed, device)
+        if any(sample.images for sample in samples):
+            limit = self.args.max_prompt_tokens
+            prompts = [self._cut_turns(s, limit)[1] if s.images else "" for s in samples]
+            seen = self.vision.inputs(prompts, samples, batch.labels.shape[1])
+            batch.inputs.update({name: value.to(device) for name, value in seen.items()})
+        return batch
 
-    def encode(self, sample: Sample) -> Sample:
-        """A long prompt loses its start and a long completion its end."""
-        prompt, full, add_special_tokens = self._render(sample)
-        prompt_ids, ids = self.tokenizer(
-            [prompt, full], add_special_tokens=add_special_tokens, verbose=False
-        ).input_ids
-        if add_special_tokens and ids[-1:] != [self.tokenizer.eos_token_id]:
+    def _encode(self, sample: Sample, prompt_limit: int, limit: int) -> Sample:
+        if sample.images:
+            self._check_images(sample)
+        learned: list[bool] = []
+        if raw := self._raw(sample):
+            prompt_ids, ids = self._divide(*raw)
+            prompt_ids, cut = self._cut_ids(prompt_ids, prompt_limit)
+        else:
+            turns, text, cut = self._cut_turns(sample, prompt_limit)
+            reply = as_turns(sample.completion, "assistant")
+            if self.whole:
+                whole = self.chat.whole(turns + reply, sample.tools)
+                prompt_ids, ids = self._divide(text, whole, special=False)
+            else:
+                prompt_ids = self.vision.ids(text, sample) if sample.images else self._ids(text)
+                ids = []
+                for piece, own in self._chat(sample).reply(turns, reply, sample.tools):
+                    new = self._continuation(text, piece)
+                    text, ids, learned = text + piece, ids + new, learned + [own] * len(new)
+        self.shortened += cut or len(ids) > limit
+        mask = None if all(learned[:limit]) else learned[:limit]
+        return replace(sample, prompt_ids=prompt_ids, completion_ids=ids[:limit], learned=mask)
+
+    def _raw(self, sample: Sample) -> tuple[str, str, bool] | None:
+        """If no template applies: the prompt, the whole text, and whether they lack BOS and EOS."""
+        prompt, completion, eos = sample.prompt, sample.completion, self.tokenizer.eos_token
+        if not isinstance(prompt, str) or not isinstance(completion, str):
+            return None
+        formatted = prompt.startswith(tuple(self.tokenizer.all_special_tokens))
+        plain = self.args.plain_text or self._chat(sample).own or isinstance(prompt, Plain)
+        if sample.tools and (formatted or plain):
+            warnings.warn("tools need a chat template, so the model will not see them", stacklevel=1)
+        if formatted:
+            return prompt, prompt + completion.rstrip().removesuffix(eos) + eos, False
+        return (str(prompt), prompt + completion, True) if plain else None
+
+    def _ids(self, text: str, special: bool = False) -> list[int]:
+        ids: list[int] = self.tokenizer(text, add_special_tokens=special, verbose=False).input_ids
+        return ids
+
+    def _divide(self, prompt: str, whole: str, special: bool) -> tuple[list[int], list[int]]:
+        """A token that spans the seam belongs to the completion. The first is never predicted."""
+        ids = self._ids(whole, special)
+        if special and ids[-1:] != [self.tokenizer.eos_token_id]:
             ids.append(self.tokenizer.eos_token_id)
-        # A token that spans the seam belongs to the completion. The first is never predicted.
-        same = (i for i, (a, b) in enumerate(zip(prompt_ids, ids, strict=False)) if a != b)
-        seam = max(1, next(same, min(len(prompt_ids), len(ids) - 1)))
-        return self._fit(sample, ids[:seam], ids[seam:])
+        seam = max(1, min(common_prefix_length(self._ids(prompt, special), ids), len(ids) - 1))
+        return ids[:seam], ids[seam:]
 
-    def encode_prompt(self, sample: Sample) -> Sample:
-        prompt, _, add_special_tokens = self._render(sample)
-        ids = self.tokenizer(prompt, add_special_tokens=add_special_tokens, verbose=False).input_ids
-        return self._fit(sample, ids, [])
+    def _continuation(self, before: str, piece: str) -> list[int]:
+        """No token may span the seam: sampling cannot change the tokens that it starts from."""
+        old, new = self._ids(before), self._ids(before + piece)
+        return new[len(old) :] if new[: len(old)] == old else self._ids(piece)
 
-    def _fit(self, sample: Sample, prompt: list[int], completion: list[int]) -> Sample:
-        prompt_ids = prompt[-self.args.max_prompt_tokens :]
-        completion_ids = completion[: self.args.max_completion_tokens]
-        self.shortened += prompt_ids != prompt or completion_ids != completion
-        return replace(sample, prompt_ids=prompt_ids, completion_ids=completion_ids)
+    def _cut_ids(self, ids: list[int], limit: int) -> tuple[list[int], bool]:
+        """Keep the end of a text, after its BOS or its template's header."""
+        if len(ids) <= limit:
+            return ids, False
+        header = common_prefix_length(ids, self._ids(self.chat.header))
+        keep = min(max(header, ids[0] in self.tokenizer.all_special_ids), limit - 1)
+        return ids[:keep] + ids[keep - limit :], True
 
-    def _render(self, sample: Sample) -> tuple[str, str, bool]:
-        """The prompt's text, the whole text, and whether they still lack special tokens."""
-        prompt, completion = sample.prompt, sample.completion
-        if isinstance(prompt, str) and isinstance(completion, str):
-            formatted = prompt.startswith(tuple(self.markers))
-            if formatted:
-                eos = self.tokenizer.eos_token
-                return prompt, prompt + completion.rstrip().removesuffix(eos) + eos, False
-            if self.args.plain_text or self.template or isinstance(prompt, Plain):
-                return str(prompt), prompt + completion, True
-        turns, reply = as_messages(prompt, "user"), as_messages(completion, "assistant")
-        render = self.tokenizer.apply_chat_template
-        options = {"chat_template": self.template, "tokenize": False}
-        try:
-            start = render(turns, add_generation_prompt=True, **options)
-            full = render(turns + reply, **options)
-        except jinja2.TemplateError as error:
-            raise BadRow(f"the model's chat template rejects it: {error}") from None
-        return start, full if self.whole else full.rstrip(), False
+    def _cut_turns(self, sample: Sample, limit: int) -> tuple[Messages, str, bool]:
+        """The prompt's turns, their text, and whether they were cut. An image counts as its tag."""
+        turns, cut = as_turns(sample.prompt, "user", len(sample.images)), False
+        while True:
+            text = self._chat(sample).prompt(turns, sample.tools)
+            if (excess := len(self._ids(text)) - limit) <= 0:
+                return turns, text, cut
+            turns, cut = self._shorter(turns, excess), True
 
+    def _shorter(self, turns: Messages, excess: int) -> Messages:
+        """Drop the oldest exchange that has no image, or else the start of the longest text."""
+        users = [i for i, turn in enumerate(turns) if turn["role"] == "user"]
+        for first, after in itertools.pairwise(users):
+            if not any(MARK in turn["content"] for turn in turns[first:after]):
+                return turns[:first] + turns[after:]
+        turn = max(turns, key=lambda turn: len(turn["content"].replace(MARK, "")))
+        text = turn["content"].replace(MARK, "")
+        if len(text) < 2:
+            raise BadRow("the chat template and the tools alone fill --max-prompt-tokens")
+        drop = min(max(1, len(self.tokenizer.decode(self._ids(text)[:excess]))), len(text) // 2)
+        pieces = turn["content"].split(MARK)
+        for i, piece in enumerate(pieces):
+            pieces[i], drop = piece[drop:], max(0, drop - len(piece))
+        turn["content"] = MARK.join(pieces)
+        return turns
 
-@dataclass(frozen=True)
-class Batch:
-    inputs: dict[str, Tensor]  # for the model: `[B, T]`, or `[1, N]` when packed
-    labels: Tensor  # shaped like the inputs
-    real: Tensor  # shaped like the inputs: False at padding
-    starts: Tensor  # `[B]`: where each sequence begins in the flattened inputs
-    index: Tensor  # `[B, C]`: where each completion token stands in the flattened inputs
-    live: Tensor  # `[B, C]`: False beyond a completion's end
+    def _chat(self, sample: Sample) -> Chat:
+        return self.image_chat if sample.images else self.chat
 
-    def completions(self, values: Tensor, *, fill: float = 0, offset: int = 0) -> Tensor:
-        """Per-token `values` as `[B, C]`, so that a loss need not know how they were laid out."""
-        return values.flatten()[self.index + offset].masked_fill(~self.live, fill)
+    def _check_images(self, sample: Sample) -> None:
+        if self.whole:
+            raise SystemExit(f"the data has images, which a reward model ({self.name}) cannot see")
+        if not self.sees:
+            raise BadRow(f"it has images, but {self.name} is not a vision-language model")
+        if getattr(self.args, "packed", False):
+            raise SystemExit("--packed cannot take images; --share-prefixes also skips the padding")
+        if self.processor is None:
+            self._load_processor()
+        if self.image_chat.own or self._raw(sample):
+            raise BadRow("images need a prompt that goes through the model's own chat template")
 
-    def spread(self, rows: Sequence[Tensor], fill: float) -> Tensor:
-        """The reverse: each completion's `[tokens, K]`, laid out like the labels."""
-        values = torch.cat(list(rows)).to(self.index.device)
-        out = values.new_full((self.labels.numel(), values.shape[1]), fill)
-        return out.index_put((self.index[self.live],), values).view(*self.labels.shape, -1)
-
-
-def collate(samples: list[Sample], pad_id: int, packed: bool, device: torch.device) -> Batch:
-    ids = [torch.tensor(s.prompt_ids + s.completion_ids) for s in samples]
-    lengths = torch.tensor([len(row) for row in ids])
-    if packed:
-        positions = torch.cat([torch.arange(len(row)) for row in ids])
-        inputs = {"input_ids": torch.cat(ids)[None], "position_ids": positions[None]}
-        real = torch.ones_like(inputs["input_ids"], dtype=torch.bool)
-        starts = lengths.cumsum(0) - lengths
-    else:
-        input_ids = pad_sequence(ids, batch_first=True, padding_value=pad_id)
-        real = torch.arange(input_ids.shape[1]) < lengths[:, None]
-        inputs = {"input_ids": input_ids, "attention_mask": real.long()}
-        starts = torch.arange(len(ids)) * input_ids.shape[1]
-    live = completion_mask(samples)
-    first = starts + torch.tensor([len(s.prompt_ids) for s in samples])
-    index = torch.where(live, first[:, None] + torch.arange(live.shape[1]), 0)
-    labels = torch.full_like(inputs["input_ids"], IGNORE)
-    labels.view(-1)[index[live]] = inputs["input_ids"].view(-1)[index[live]]
-    return Batch(
-        {name: value.to(device) for name, value in inputs.items()},
-        *(value.to(device) for value in (labels, real, starts, index, live)),
-    )
-
-
-def completion_mask(samples: list[Sample]) -> Tensor:
-    """`[B, C]`, where C is the length of the longest completion."""
-    lengths = torch.tensor([len(s.completion_ids) for s in samples])
-    return torch.arange(int(lengths.max())) < lengths[:, None]
-
-
-def count_tokens(samples: list[Sample]) -> int:
-    return sum(len(s.completion_ids) for s in samples)
+    def _load_processor(self) -> None:
+        self.vision = Vision(self.name, getattr(self.args, "image_size", None))
+        self.processor = self.vision.processor
+        self.image_chat = Chat(self.processor, self.stop_ids)
+        self.stop_ids = self.image_chat.stop_ids

@@ -1,14 +1,19 @@
-"""One field of a row, read as a number, a text or a conversation."""
+"""One field of a row, read as a number, a text, a conversation, tools or images."""
 
 import json
 import math
 import re
+from dataclasses import replace
 from typing import Any
+
+import datasets
 
 from .files import Row
 from .samples import BadRow, Text
 
+IMAGE = {"type": "image"}  # the part of a message where the next image stands
 _ROLES = {"human": "user", "gpt": "assistant", "bot": "assistant", "model": "assistant"}
+_ROLES |= {"observation": "tool", "function_response": "tool"}
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant): ?")
 _TRUTH = {"true": 1.0, "false": 0.0}
 
@@ -26,7 +31,7 @@ def number(row: Row, *names: str) -> float | None:
     name = find(row, *names)
     if name is None:
         return None
-    value = row.fields[name]
+    value = row.use(name)
     if isinstance(value, str):
         value = value.strip().lower().replace("−", "-")
         if not row.decimal_comma and re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", value):
@@ -40,8 +45,16 @@ def number(row: Row, *names: str) -> float | None:
     raise BadRow(f"{name} must be a finite number, got {row.fields[name]!r:.60}")
 
 
+def numbers(row: Row, *names: str) -> list[float] | None:
+    """A list of numbers; one alone is a list of one."""
+    if (name := find(row, *names)) is None:
+        return None
+    cells = (replace(row, fields={name: item}) for item in _items(row, name))
+    return [value for cell in cells if (value := number(cell, name)) is not None]
+
+
 def string(row: Row, name: str) -> str:
-    value = row.fields.get(name, "")
+    value = row.use(name, "")
     if isinstance(value, list | dict):
         raise BadRow(f"{name} must be a string, got {value!r:.60}")
     return _whole(value, name) if isinstance(value, str) else json.dumps(value, default=str)
@@ -51,12 +64,9 @@ def text(row: Row, name: str) -> Text:
     """A string, or the messages of a list, of ShareGPT turns or of an hh-rlhf transcript."""
     if name not in row.fields:
         raise BadRow(f"{name} is missing; the row has {', '.join(row.fields) or 'no fields'}")
-    value = row.fields[name]
+    value = row.use(name)
     if isinstance(value, str) and re.match(r"""\s*\[\s*\{\s*["'](role|content|from)["']""", value):
-        try:
-            value = json.loads(value)
-        except json.JSONDecodeError as error:
-            raise BadRow(f"{name} looks like messages but is not JSON: {error}") from None
+        value = _json(value, name, "messages")
     if isinstance(value, dict):
         value = [value]
     if isinstance(value, list):
@@ -69,15 +79,83 @@ def text(row: Row, name: str) -> Text:
     return [_message({"role": role, "content": said.strip()}, name) for role, said in turns]
 
 
+def tools(row: Row) -> list[dict[str, Any]] | None:
+    schemas = _items(row, "tools") if find(row, "tools") else []
+    return [_function(schema, "tools") for schema in schemas] or None
+
+
+def images(row: Row) -> list[dict[str, Any]]:
+    """Each is opened once here, so that a broken one is found before training."""
+    name = find(row, "images", "image")
+    found = []
+    for item in _items(row, name) if name else []:
+        given = (
+            item if isinstance(item, dict) else {"bytes" if type(item) is bytes else "path": item}
+        )
+        image = {"path": given.get("path"), "bytes": given.get("bytes")}
+        try:
+            if image["bytes"] is None:
+                image["path"] = str((row.folder / image["path"]).resolve())
+            datasets.Image().decode_example(image)
+        except Exception as error:  # each of Pillow's formats has errors of its own
+            raise BadRow(f"image {len(found) + 1} of {name} cannot be read: {error}") from None
+        found.append(image)
+    return found
+
+
+def _items(row: Row, name: str) -> list[Any]:
+    """A list, which a cell may hold as JSON, or one item alone."""
+    value = row.use(name)
+    if isinstance(value, str) and re.match(r"\s*(\{.*\}|\[.*\])\s*\Z", value, re.DOTALL):
+        value = _json(value, name, "a list")
+    return value if isinstance(value, list) else [value]
+
+
+def _json(value: str, name: str, expected: str) -> Any:
+    try:
+        return json.loads(value)
+    except json.JSONDecodeError as error:
+        raise BadRow(f"{name} looks like {expected} but is not JSON: {error}") from None
+
+
+def _function(item: Any, name: str) -> dict[str, Any]:
+    """A tool or a call as chat templates take it. ShareGPT gives only the inner part."""
+    item = _json(item, name, "a function") if isinstance(item, str) else item
+    if not isinstance(item, dict) or not item.keys() & {"name", "type"}:
+        raise BadRow(f"each function in {name} needs a name, got {item!r:.60}")
+    return item if "type" in item else {"type": "function", "function": item}
+
+
 def _message(turn: Any, name: str) -> dict[str, Any]:
     given = turn if isinstance(turn, dict) else {}
     fields = {key.lower(): value for key, value in given.items() if value is not None}
     role = fields.pop("role", fields.pop("from", None))
     content = fields.pop("content", fields.pop("value", "" if "tool_calls" in fields else None))
-    if not isinstance(role, str) or not isinstance(content, str):
+    if not isinstance(role, str) or not isinstance(content, str | list):
         raise BadRow(f"each message of {name} needs a role and a text content, got {turn!r:.80}")
     role = _ROLES.get(role.lower(), role.lower())
+    if role == "function_call":
+        calls = _json(content, name, "a function call") if isinstance(content, str) else content
+        calls = [_function(call, name) for call in (calls if isinstance(calls, list) else [calls])]
+        return {"role": "assistant", "content": "", "tool_calls": calls, **fields}
+    if isinstance(content, list):
+        parts = [_part(part, name) for part in content]
+        if IMAGE in parts:
+            return {"role": role, "content": parts, **fields}
+        content = "".join(part["text"] for part in parts)
     return {"role": role, "content": _whole(content, name), **fields}
+
+
+def _part(part: Any, name: str) -> dict[str, str]:
+    match part:
+        case {"type": "text", "text": str(said)}:
+            return {"type": "text", "text": _whole(said, name)}
+        case {"type": "image"} if not any(map(part.get, ("image", "url", "path"))):
+            return dict(IMAGE)
+    raise BadRow(
+        f"each part of a message in {name} must be a text, or {IMAGE} with the image itself in "
+        f"the column images; got {part!r:.60}"
+    )
 
 
 def _whole(value: str, name: str) -> str:

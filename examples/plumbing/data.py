@@ -7,21 +7,27 @@ import sys
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from . import generated, layouts
+from .cells import find
 from .files import Row, read_rows
-from .layouts import as_messages
-from .samples import BadRow, Plain, Sample
+from .layouts import as_messages, count_images
+from .samples import BadRow, LeftOut, Plain, Sample
 from .tokens import Encoder
 
 Group = list[Sample]  # completions of one prompt; a pair is [chosen, rejected]
 Item = TypeVar("Item", Sample, Group)
 
 
-def pairs(args: Namespace, encoder: Encoder) -> tuple[list[Group], list[Group]]:
-    return split(read(args, args.data, layouts.pair, encoder), args.held_out)
+def pairs(
+    args: Namespace, encoder: Encoder, *, scores: bool = True
+) -> tuple[list[Group], list[Group]]:
+    """With `scores=False`, only a `margin` column gives the two sides scores."""
+    layout = partial(layouts.pair, scores=scores)
+    return split(read(args, args.data, layout, encoder, check=encoder.check_pair), args.held_out)
 
 
 def demonstrations(args: Namespace, encoder: Encoder) -> tuple[list[Sample], list[Sample]]:
@@ -39,7 +45,8 @@ def scored_groups(args: Namespace, encoder: Encoder) -> tuple[list[Group], list[
     """Rows with the same prompt form one group, wherever they stand in the file."""
     groups: dict[str, Group] = {}
     for sample in flatten(read(args, args.data, layouts.scored, encoder)):
-        groups.setdefault(json.dumps(sample.prompt), []).append(sample)
+        key = json.dumps([sample.prompt, sample.tools, list(map(_digest, sample.images))])
+        groups.setdefault(key, []).append(sample)
     return split(list(groups.values()), args.held_out)
 
 
@@ -50,19 +57,44 @@ def read(
     encoder: Encoder,
     *,
     prompts_only: bool = False,
+    check: Callable[..., None] | None = None,
 ) -> list[Group]:
     """The samples of each row of `source`, or of the generated additions."""
     encode = encoder.encode_prompt if prompts_only else encoder.encode
     groups, encoder.shortened = [], 0
-    for row in read_rows(source, layouts.COLUMNS) if source else generated.additions():
+    left_out: dict[str, list[str]] = {}
+    unused: dict[str, None] = {}
+    for row in read_rows(source, layouts.COLUMNS, note=note) if source else generated.additions():
+        shortened = encoder.shortened
         try:
-            groups.append([encode(sample) for sample in layout(row)])
+            samples = layouts.with_tools_and_images(row, layout(row))
+            if any(s.images for s in samples) and (prompts_only or encoder.processor is None):
+                reader = "this trainer samples from" if prompts_only else "the model reads"
+                raise SystemExit(f"{row.where}: the row has images, but {reader} only text")
+            group = [encode(sample) for sample in samples]
+            if check:
+                check(*group)
         except BadRow as error:
-            if not args.skip_bad_rows:
+            encoder.shortened = shortened
+            if isinstance(error, LeftOut):
+                left_out.setdefault(str(error), []).append(row.where)
+            elif args.skip_bad_rows:
+                note(f"{row.where}: skipped: {error}")
+            else:
                 raise SystemExit(f"{row.where}: {error} (--skip-bad-rows goes on)") from None
-            note(f"{row.where}: skipped: {error}")
-    if not any(groups):
+        else:
+            groups.append(group)
+            unused |= {
+                name: None for name in row.fields if name not in row.used and find(row, name)
+            }
+    for reason, places in left_out.items():
+        rows = "1 row" if len(places) == 1 else f"{len(places)} rows"
+        note(f"{rows} left out, from {places[0]}: {reason}")
+    if not groups:
         raise SystemExit(f"{source}: no usable rows")
+    if source and unused:
+        reward = ", unless by --reward" if prompts_only and getattr(args, "reward", None) else ""
+        note(f"{source}: columns not used{reward}: {', '.join(unused)}")
     if encoder.shortened:
         note(
             f"{encoder.shortened} of {len(flatten(groups))} sequences were cut to "
@@ -97,7 +129,7 @@ def without(samples: list[Sample], held_out: list[Sample]) -> list[Sample]:
 
 
 def write_pairs(path: Path, groups: list[Group]) -> None:
-    """Pairs with their scores and reference log-probs, in a layout that `--data` reads."""
+    """Pairs with their tools, images, scores and reference log-probs, in a layout that `--data` reads."""
     with path.open("w", encoding="utf-8") as file:
         for group in groups:
             prompt = group[0].prompt
@@ -108,6 +140,8 @@ def write_pairs(path: Path, groups: list[Group]) -> None:
                 row[f"score_{side}"] = sample.score
                 row[f"safety_{side}"] = sample.safety
                 row[f"ref_{side}_logps"] = sample.reference
+            row["tools"] = group[0].tools
+            row["images"] = [_image_path(image, path.parent) for image in group[0].images] or None
             filled = {name: value for name, value in row.items() if value is not None}
             print(json.dumps(filled, ensure_ascii=False), file=file)
 
@@ -135,4 +169,23 @@ def _prompt_key(sample: Sample) -> bytes:
     """A conversation goes by its first user turn, so that its later turns stay with it."""
     turns = as_messages(sample.prompt or sample.completion, "user")
     first = next((turn for turn in turns if turn["role"] == "user"), turns[0])
-    return hashlib.sha256(first["content"].encode()).digest()
+    said = first["content"]
+    if isinstance(said, list):
+        said = "".join(part.get("text", "") for part in said)
+    images = sample.images[: count_images([first])] if count_images(turns) else sample.images
+    return hashlib.sha256("".join([said, *map(_digest, images)]).encode()).digest()
+
+
+def _digest(image: dict[str, Any]) -> str:
+    """Of the content, so that moving or embedding an image changes no split."""
+    return hashlib.sha256(image["bytes"] or Path(image["path"]).read_bytes()).hexdigest()
+
+
+def _image_path(image: dict[str, Any], folder: Path) -> str:
+    """An embedded image becomes a file under `folder`."""
+    if image["bytes"] is None:
+        return image["path"]
+    name = Path("images", _digest(image) + Path(image["path"] or "").suffix)
+    (folder / "images").mkdir(exist_ok=True)
+    (folder / name).write_bytes(image["bytes"])
+    return name.as_posix()

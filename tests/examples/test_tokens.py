@@ -7,7 +7,25 @@ from plumbing.samples import Plain, Sample
 from plumbing.tokens import Encoder, collate
 
 from .conftest import save_tiny_model
-from .test_layouts import bot, user
+
+
+def turn(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+def user(content):
+    return turn("user", content)
+
+
+def bot(content, **fields):
+    return turn("assistant", content, **fields)
+
+
+FUNCTION = {"name": "ownF", "arguments": {"x": "ownX"}}
+CALL = bot("", tool_calls=[{"type": "function", "id": "call12345", "function": FUNCTION}])
+PARAMETERS = {"type": "object", "properties": {"x": {"type": "string", "description": "givenX"}}}
+SCHEMA = {"name": "ownF", "description": "givenD", "parameters": PARAMETERS}
+TOOLS = [{"type": "function", "function": SCHEMA}]
 
 
 def encoder_for(model, whole=False, **options):

@@ -8,7 +8,7 @@ from functools import partial
 from torch import Tensor
 
 import fastalign as fa
-from plumbing import data
+from plumbing import data, preferences
 from plumbing.data import Group
 from plumbing.models import RewardModel
 from plumbing.options import Options, weight
@@ -21,13 +21,14 @@ def main(argv: list[str] | None = None) -> None:
     options.add_argument("--center", type=weight, default=0.01, help="pulls the scores towards 0")
     args = options.parse(argv)
     encoder = Encoder(args, whole=True)
-    train, held_out = data.pairs(args, encoder)
+    train, held_out = data.pairs(args, encoder, scores=False)
     trainer = Trainer(args, RewardModel(args, encoder), shown=("loss", "accuracy", "margin"))
 
     def objective(pairs: list[Group], normalizer: float) -> tuple[Tensor, Metrics]:
         rewards = trainer.model(data.stack(pairs))
+        margin = preferences.margins(pairs, "score", trainer.device)  # from a `margin` column
         return fa.reward_loss(
-            rewards, center_rewards_coefficient=args.center, normalizer=normalizer
+            rewards, margin=margin, center_rewards_coefficient=args.center, normalizer=normalizer
         )
 
     for pairs in trainer.steps(train, held_out, partial(trainer.measure, objective)):

@@ -1,50 +1,72 @@
 """The policy, its frozen reference and the reward model."""
 
-import copy
+import contextlib
 from argparse import Namespace
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import transformers
+from accelerate.utils import fsdp2_canonicalize_names
 from safetensors.torch import save_file
 from torch import Tensor, nn
+from torch.distributed.fsdp import fully_shard
 from torch.nn.utils.rnn import pad_sequence
 
 import fastalign as fa
 from fastalign.integrations import hf
 
+from . import networks, processes
+from .data import note
 from .samples import Sample
 from .tokens import IGNORE, Batch, Encoder
+
+AnyModel = TypeVar("AnyModel", bound="Model")
 
 
 class Model(nn.Module):
     """A Transformers model that takes samples.
 
-    Trained weights are float32, since bf16 would round small updates away; the matmuls run in
-    `--precision`. Dropout stays off, or a policy would differ from its own reference.
+    The matmuls run in `--precision`. Dropout stays off, or a policy would differ from its own
+    reference.
     """
 
-    def __init__(self, args: Namespace, encoder: Encoder, network: Any) -> None:
+    def __init__(self, args: Namespace, encoder: Encoder, load: Callable[[], Any]) -> None:
         super().__init__()
-        self.args, self.encoder, self.network = args, encoder, network
-        self.eval()
+        self.args, self.encoder, self._load = args, encoder, load
+        self.accelerator = processes.start()
+        self.device = torch.device("cpu")
+        self.number: int | None = None  # set once it is sharded
+        self.network = load().eval()
+        self.value_head: nn.Linear | None = None
 
-    @property
-    def device(self) -> torch.device:
-        return next(self.parameters()).device
+    def placed(self: AnyModel) -> AnyModel:
+        """On this process's device: whole, or under FSDP2 its shard."""
+        self.device = self.accelerator.device
+        if not self.accelerator.is_fsdp2:
+            return self.to(self.device)
+        processes.shard(self.accelerator, self)
+        if self.value_head is not None:  # accelerate's checkpoint holds one model for an optimizer
+            fully_shard(self.value_head)
+            self.network.value_head = self.value_head
+        # FSDP notes in its first forward which weights train, so adapters must be on then.
+        with torch.no_grad(), processes.together(self):
+            self.idle_network()
+        return self
+
+    def idle_network(self) -> None:
+        """The `idle` methods are the dummies of `processes.together`."""
+        with self.autocast():
+            self.network(input_ids=torch.zeros(1, 2, dtype=torch.long, device=self.device))
 
     def autocast(self) -> torch.autocast:
         enabled = self.args.precision == "bf16"
         return torch.autocast(self.device.type, torch.bfloat16, enabled=enabled)
 
     def collate(self, samples: list[Sample]) -> Batch:
-        # Transformers checkpoints a layer only in training mode. Its children keep their mode.
-        for module in self.modules():
-            if getattr(module, "gradient_checkpointing", False):
-                module.training = torch.is_grad_enabled()
         return self.encoder.collate(samples, self.args.packed, self.device)
 
     @torch.no_grad()
@@ -59,13 +81,34 @@ class Model(nn.Module):
         return pad_sequence(ordered, batch_first=True) if ordered[0].ndim else torch.stack(ordered)
 
     def save(self, path: Path) -> None:
-        """A folder that `from_pretrained` loads, with any adapters merged in."""
-        network = self.network
+        """A folder that `from_pretrained` loads, with adapters merged in. All processes call it."""
+        network, head = self._gathered()
+        if not self.accelerator.is_main_process:
+            return
+        tokenizer = self.encoder.processor or self.encoder.tokenizer
         if self.args.lora:
             network.save_pretrained(path.with_name("adapter"), save_embedding_layers=False)
+            tokenizer.save_pretrained(path.with_name("adapter"))
             network = network.float().merge_and_unload()
+        if network.can_generate() and (stops := self.encoder.stop_ids):
+            network.generation_config.eos_token_id = stops
         network.save_pretrained(path)
-        (self.encoder.processor or self.encoder.tokenizer).save_pretrained(path)
+        tokenizer.save_pretrained(path)
+        if head:
+            save_file(head, path.with_name("value_head.safetensors"))
+
+    def _gathered(self) -> tuple[Any, dict[str, Tensor]]:
+        """The network and its value head. Shards go, one by one, to the first process's host."""
+        head = {} if self.value_head is None else self.value_head.state_dict()
+        if self.number is None:
+            return self.network, head
+        network: Any = self._load() if self.accelerator.is_main_process else None
+        for name, shard in fsdp2_canonicalize_names(dict(self.network.named_parameters())).items():
+            if shard.requires_grad and not name.startswith("value_head."):
+                whole = shard.detach().full_tensor()
+                if network is not None:
+                    network.get_parameter(name).data = whole.cpu()
+        return network, {name: shard.full_tensor() for name, shard in head.items()}
 
 
 @dataclass(frozen=True)
@@ -80,37 +123,39 @@ class Output:
 
 
 class Policy(Model):
-    def __init__(self, args: Namespace, encoder: Encoder, *, value_head: bool = False) -> None:
+    """`--model`, to be trained; or the model named `frozen`, such as a teacher."""
+
+    def __init__(
+        self, args: Namespace, encoder: Encoder, *, value_head: bool = False, frozen: str = ""
+    ) -> None:
         kind = transformers.AutoModelForCausalLM
         if encoder.processor is not None:
             kind = transformers.AutoModelForImageTextToText
-        network = _load(kind, args.model, args, frozen=bool(args.lora))
-        super().__init__(args, encoder, _make_trainable(network, args, "CAUSAL_LM"))
-        self.has_experts = hasattr(network.config.get_text_config(), "output_router_logits")
-        self.value_head = None
+        args = _untrained(args) if frozen else args
+        load = partial(networks.load, args, kind, frozen or args.model, half=bool(frozen))
+        super().__init__(args, encoder, load)
+        self.shares = args.share_prefixes is not False and not args.packed
+        self.has_experts = hasattr(self.network.config.get_text_config(), "output_router_logits")
         if value_head:
-            self.value_head = nn.Linear(network.get_output_embeddings().in_features, 1)
+            self.value_head = nn.Linear(self.network.get_output_embeddings().in_features, 1)
             nn.init.zeros_(self.value_head.weight)
             nn.init.zeros_(self.value_head.bias)
+        if frozen:
+            self.requires_grad_(False).placed()
 
     def forward(self, samples: list[Sample], entropy: bool = False, router: bool = False) -> Output:
         batch = self.collate(samples)
-        inputs: dict[str, Any] = dict(batch.inputs)
-        if self.has_experts:
-            inputs["output_router_logits"] = router
+        options: dict[str, Any] = {"output_router_logits": router} if self.has_experts else {}
         if samples[0].support is not None:
             kept = [torch.tensor(ids) for sample in samples for ids in sample.support or ()]
-            inputs["support"] = batch.spread([pad_sequence(kept, True, -1)], fill=-1)
-        with self.autocast():
-            scores = hf.token_stats(
-                self.network,
-                labels=batch.labels,
-                outputs=("entropy",) if entropy else (),
-                detach_entropy=entropy and not getattr(self.args, "entropy_coef", 0),
-                temperature=getattr(self.args, "temperature", 1.0),
-                backend=self.args.backend,
-                **inputs,
-            )
+            options["support"] = batch.spread([pad_sequence(kept, True, -1)], fill=-1)
+        scores = self.score(
+            batch,
+            outputs=("entropy",) if entropy else (),
+            detach_entropy=entropy and not getattr(self.args, "entropy_coef", 0),
+            grad_noise=self.args.grad_noise,
+            **options,
+        )
         stats = fa.TokenStats(
             batch.completions(scores.logprobs),
             None if scores.entropy is None else batch.completions(scores.entropy),
@@ -120,19 +165,57 @@ class Policy(Model):
             # A token's value is that of the state before it. The norm keeps the head's step size
             # the same for every model, whatever the scale of its hidden states.
             hidden = nn.functional.normalize(scores.hidden.float(), dim=-1)
-            values = batch.completions(self.value_head(hidden * hidden.shape[-1] ** 0.5), offset=-1)
+            with processes.together(self, job="idle_values"):
+                values = self.value_head(hidden * hidden.shape[-1] ** 0.5)
+            values = batch.completions(values, offset=-1)
         labels = batch.completions(batch.labels, fill=IGNORE)
         return Output(stats, labels, values, scores.router_logits, batch)
+
+    def score(self, batch: Batch, teacher: "Policy | None" = None, **options: Any) -> Any:
+        """`hf.token_stats` of the batch, or with a teacher `hf.token_divergence`."""
+        with processes.together(self, *[teacher] if teacher else []):
+            return self._score(batch, teacher, **options)
+
+    def _score(self, batch: Batch, teacher: "Policy | None", **options: Any) -> Any:
+        call = partial(
+            partial(hf.token_divergence, teacher=teacher.network) if teacher else hf.token_stats,
+            self.network,
+            labels=batch.labels,
+            temperature=getattr(self.args, "temperature", 1.0),
+            backend=self.args.backend,
+            **batch.inputs,
+            **options,
+        )
+        with self.autocast():
+            try:
+                return call(share_prefixes=self.shares)
+            except NotImplementedError as refusal:
+                if not self.shares or self.args.share_prefixes:
+                    raise SystemExit(str(refusal)) from None
+                self.shares, cause = False, str(refusal).removesuffix(" Leave share_prefixes off.")
+        result = self._score(batch, teacher, **options)
+        note(f"going on without --share-prefixes: {cause}")
+        return result
+
+    def idle(self, teacher: "Policy | None" = None) -> None:
+        self._score(self.collate([Sample("", prompt_ids=[0], completion_ids=[0])]), teacher)
+
+    def idle_values(self) -> None:
+        assert self.value_head is not None
+        self.value_head(torch.zeros(self.value_head.in_features, device=self.device))
+
+    def generating(self) -> contextlib.AbstractContextManager[None]:
+        """Around `network.generate(synced_gpus=False)`. Sharded weights are gathered meanwhile."""
+        return processes.together(self, job=processes.GENERATE)
 
     def logprobs(self, samples: list[Sample]) -> Tensor:
         """`[B, C]`, without gradients."""
         return self.in_pieces(lambda piece: self(piece).stats.logprobs, samples)
 
     def reference(self) -> Callable[[list[Sample]], Tensor]:
-        """`logprobs` of the model as it is now, before training. With LoRA it takes no memory."""
-        if not self.args.lora:
-            shared = {id(self.encoder): self.encoder}
-            return copy.deepcopy(self, shared).requires_grad_(False).logprobs
+        """`logprobs` of `--model` as it was loaded. With a new LoRA it takes no memory."""
+        if not self.args.lora or networks.adapter_config(self.args.model):
+            return Policy(self.args, self.encoder).requires_grad_(False).placed().logprobs
 
         def without_adapters(samples: list[Sample]) -> Tensor:
             with self.network.disable_adapter():
@@ -140,41 +223,42 @@ class Policy(Model):
 
         return without_adapters
 
-    def save(self, path: Path) -> None:
-        super().save(path)
-        if self.value_head is not None:
-            save_file(self.value_head.state_dict(), path.with_name("value_head.safetensors"))
-
 
 class RewardModel(Model):
     """A sequence classifier with one output: a new one on `--model`, or the trained `name`."""
 
     def __init__(self, args: Namespace, encoder: Encoder, name: str | None = None) -> None:
-        kind = transformers.AutoModelForSequenceClassification
-        if name is None:
-            network = _load(kind, args.model, args, frozen=bool(args.lora), num_labels=1)
-            network.config.get_text_config().pad_token_id = encoder.tokenizer.pad_token_id
-            network = _make_trainable(network, args, "SEQ_CLS")
-        else:
-            config = transformers.AutoConfig.from_pretrained(name)
-            if config.num_labels != 1 or "SequenceClassification" not in str(config.architectures):
-                raise SystemExit(f"{name} is not a reward model; train_reward.py makes one")
-            args = Namespace(**{**vars(args), "packed": False})
-            network = _load(kind, name, args, frozen=False).requires_grad_(False)
-            network.config.get_text_config().pad_token_id = encoder.tokenizer.pad_token_id
-        super().__init__(args, encoder, network)
+        def load() -> Any:
+            kind = transformers.AutoModelForSequenceClassification
+            network = networks.load(args, kind, name or args.model, num_labels=1)
+            network.config.get_text_config().pad_token_id = encoder.pad_id
+            return network
+
+        super().__init__(args, encoder, load)
 
     @classmethod
     def load(cls, args: Namespace, name: str, device: torch.device) -> "RewardModel":
-        return cls(args, Encoder(args, name, whole=True), name).to(device)
+        """A frozen one. `device` is where the process keeps all its models."""
+        encoder = Encoder(args, name, whole=True)
+        if adapter := networks.adapter_config(name):
+            scores = adapter.task_type == "SEQ_CLS"
+        else:
+            config = transformers.AutoConfig.from_pretrained(name)
+            scores = config.num_labels == 1 and "SequenceClassif" in str(config.architectures)
+        if not scores:
+            raise SystemExit(f"{name} is not a reward model; train_reward.py makes one")
+        return cls(_untrained(args, packed=False), encoder, name).requires_grad_(False).placed()
 
     def forward(self, samples: list[Sample]) -> Tensor:
         """`[B]` rewards."""
         batch = self.collate(samples)
-        with self.autocast():
+        with processes.together(self), self.autocast():
             if self.args.packed:
                 return self._packed_rewards(samples, batch).float()
-            return self.network(**batch.inputs).logits[:, 0].float()
+            return self.network(**batch.inputs, use_cache=False).logits[:, 0].float()
+
+    def idle(self) -> None:
+        self.idle_network()
 
     def rewards(self, samples: list[Sample]) -> list[float]:
         """Score the samples' texts, which may come from a model with another tokenizer."""
@@ -187,7 +271,7 @@ class RewardModel(Model):
         scores = []
         with self.network.score.register_forward_hook(lambda _, __, out: scores.append(out)):
             self.network(**batch.inputs, use_cache=False)
-        pad = self.encoder.tokenizer.pad_token_id
+        pad = self.encoder.pad_id
         last = [
             max(i for i, token in enumerate(s.prompt_ids + s.completion_ids) if token != pad)
             for s in samples
@@ -195,39 +279,5 @@ class RewardModel(Model):
         return scores[0].flatten()[batch.starts + batch.starts.new_tensor(last)]
 
 
-def attention(args: Namespace) -> str | None:
-    """flash-attn where it can run. None leaves it to Transformers: SDPA, if the model has it."""
-    flash = args.precision == "bf16" and transformers.utils.is_flash_attn_2_available()
-    return "flash_attention_2" if flash else None
-
-
-def _load(kind: Any, name: str, args: Namespace, *, frozen: bool, **options: Any) -> Any:
-    transformers.utils.logging.disable_progress_bar()
-    options["dtype"] = torch.bfloat16 if frozen and args.precision == "bf16" else torch.float32
-    if implementation := attention(args):
-        try:
-            return kind.from_pretrained(name, attn_implementation=implementation, **options)
-        except ValueError:
-            pass  # this family has no flash attention; any other fault shows again below
-    try:
-        return kind.from_pretrained(name, **options)
-    except (OSError, ValueError) as error:
-        raise SystemExit(f"cannot load {name}: {error}") from None
-
-
-def _make_trainable(network: Any, args: Namespace, task: str) -> Any:
-    if args.gradient_checkpointing:
-        renamed = getattr(network, "activation_checkpointing_enable", None)
-        (renamed or network.gradient_checkpointing_enable)({"use_reentrant": False})
-    if not args.lora:
-        return network
-    import peft  # slow to import, and needed only here
-
-    config = peft.LoraConfig(
-        task_type=task, r=args.lora, lora_alpha=2 * args.lora, target_modules="all-linear"
-    )
-    network = peft.get_peft_model(network, config)
-    for parameter in network.parameters():
-        if parameter.requires_grad:
-            parameter.data = parameter.data.float()
-    return network
+def _untrained(args: Namespace, **changes: Any) -> Namespace:
+    return Namespace(**vars(args) | {"lora": None, "gradient_checkpointing": False} | changes)

@@ -13,7 +13,12 @@ from typing import Any
 
 import torch
 
+from .data import note
+from .run import FORMAT, PATHS
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+#: What `--resume` may change, since the results stay the same.
+_FREE = "resume micro_batch_size gradient_checkpointing share_prefixes eval_every save_every"
 
 
 def _bounded(
@@ -35,6 +40,7 @@ count_or_zero = _bounded(int, 0, "a whole number of at least 0")
 positive = _bounded(float, math.ulp(0), "a number above 0")
 weight = _bounded(float, 0, "a number of at least 0")
 share = _bounded(float, 0, "a number from 0 to 1", 1)
+noise = _bounded(float, 0, "a number from 0 to 0.25", 0.25)
 
 
 class _Help(argparse.ArgumentDefaultsHelpFormatter, argparse.RawDescriptionHelpFormatter):
@@ -77,9 +83,16 @@ class Options(ArgumentParser):
         add("--packed", action="store_true", help="join a micro-batch into one row, unpadded")
         add("--precision", choices=("bf16", "fp32"), help="default: bf16 where it is fast")
         add("--gradient-checkpointing", action="store_true", help="recompute activations")
+        add("--image-size", type=count, metavar="PIXELS", help="shrink images to this, unsplit")
         if name != "reward":
             backends = ("auto", "cpu", "triton", "cuda", "torch")
             add("--backend", choices=backends, default="auto", help="fastalign's kernels")
+            add(
+                "--share-prefixes",
+                action=argparse.BooleanOptionalAction,
+                help="run a common prompt once, and no padding; exact (default: where possible)",
+            )
+            add("--grad-noise", type=noise, default=0.0, help="a faster, unbiased backward: 0.01")
 
         group = self.add_argument_group("training")
         add = group.add_mutually_exclusive_group().add_argument
@@ -105,7 +118,15 @@ class Options(ArgumentParser):
         elif args.output and (path := Path(args.output)).exists():
             first_process = os.environ.get("RANK", "0") == "0"
             if first_process and (not path.is_dir() or any(path.iterdir())):
-                self.error(f"--output {path} is in use; name a new folder, or pass --resume {path}")
+                unfinished = (path / "options.json").exists() and not (path / "model").exists()
+                advice = f", or pass --resume {path}" if unfinished else ""
+                self.error(f"--output {path} is in use; name a new folder{advice}")
+        for name in PATHS & set(vars(args)):  # so that the run resumes from any folder
+            setattr(args, name, _absolute(getattr(args, name)))
+        if args.packed and getattr(args, "share_prefixes", False) is not False:
+            if args.share_prefixes:
+                self.error("--share-prefixes needs one sequence to a row, and so no --packed")
+            note("--packed: going on without --share-prefixes")
         args.lr = args.lr or self.lr * (10 if args.lora else 1)
         args.precision = args.precision or _default_precision()
         if not (args.steps or args.epochs):
@@ -133,18 +154,34 @@ class Options(ArgumentParser):
         run = Path(args.resume)
         if (run / "model").exists():
             self.error(f"{run} has finished; to train on, pass --model {run / 'model'}")
-        if not (run / "checkpoint.pt").exists():
-            self.error(f"--resume {run}: it holds no checkpoint.pt (see --save-every)")
-        saved = json.loads((run / "options.json").read_text(encoding="utf-8"))
-        if saved["trainer"] != args.trainer:
-            self.error(f"{run} was started by train_{saved['trainer']}.py")
+        try:
+            saved = json.loads((run / "options.json").read_text(encoding="utf-8"))
+            trainer, version = saved["trainer"], saved.pop("format", 1)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            self.error(f"--resume {run}: it holds no run's options.json ({error})")
+        if version > FORMAT:
+            self.error(f"{run} was written by a later release (format {version}); upgrade")
+        if trainer != args.trainer:
+            self.error(f"{run} was started by train_{trainer}.py")
+        saved = vars(self.parse_args([])) | saved  # an older run lacks the newer options
         args = self.parse_args(argv, Namespace(**saved))
-        free = ("resume", "micro_batch_size", "gradient_checkpointing", "eval_every", "save_every")
         for name, value in saved.items():
-            if name not in free and json.dumps(getattr(args, name)) != json.dumps(value):
-                flag = name.replace("_", "-")
-                self.error(f"{run} was started with --{flag} {value}; --resume cannot change that")
+            given, flag = getattr(args, name), "--" + name.replace("_", "-")
+            if name in PATHS and value and not Path(value).exists():
+                if Path(given).exists():
+                    continue  # it has moved, or the first format named it from another folder
+                if Path(value).is_absolute() or (version == 1 and value != self.get_default(name)):
+                    note(f"{flag} {value} is no path here; if it was one, pass {flag} NEW_PATH")
+            elif name in PATHS:
+                given, value = _absolute(given), _absolute(value)
+            if name not in _FREE.split() and json.dumps(given) != json.dumps(value):
+                self.error(f"{run} was started with {flag} {value}; --resume cannot change that")
         return args
+
+
+def _absolute(name: str | None) -> str | None:
+    """A Hub name stays as it is."""
+    return os.path.abspath(name) if name and os.path.exists(name) else name
 
 
 def _default_precision() -> str:

@@ -40,7 +40,7 @@ def reference(
     """A function from samples to the reference model's `[B]` summed log-probs.
 
     Those that the data lacks are computed once: all of them now with `--precompute-reference`,
-    and otherwise by a frozen copy of `policy` when they are first needed.
+    and otherwise by `policy.reference()` when they are first needed.
     """
     _check_given(policy, [sample for sample in flatten(pairs) if sample.reference is not None][:8])
     missing = [sample for sample in flatten(pairs) if sample.reference is None]
@@ -60,8 +60,9 @@ def save(trainer: Trainer, pairs: list[Group]) -> None:
     """Keep what was computed up front, so that another run can read it with `--data`."""
     args = trainer.args
     computed = args.reward_model or args.safety_model or args.precompute_reference
-    if computed and trainer.rank == 0 and not args.resume:
-        write_pairs(trainer.run.path / "pairs.jsonl", pairs)
+    if computed and trainer.rank == 0 and not (path := trainer.run.path / "pairs.jsonl").exists():
+        write_pairs(path.with_suffix(".partial"), pairs)
+        path.with_suffix(".partial").rename(path)
 
 
 def _store(samples: list[Sample], sums: list[float]) -> None:

@@ -1,4 +1,4 @@
-"""A run's output folder: its options, its metrics, their plot and its checkpoint."""
+"""A run's output folder: its options, its metrics and their plot."""
 
 import itertools
 import json
@@ -7,13 +7,16 @@ import time
 from argparse import Namespace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import torch
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 HELD_OUT = "held_out/"
+#: Of options.json and checkpoint.pt. A file that names none has format 1.
+FORMAT = 2
+#: The options that name a model, and all that may name a file or a folder.
+MODELS = {"model", "reward_model", "safety_model", "teacher"}
+PATHS = {*MODELS, "data", "sft_data", "stored"}
 
 
 class Run:
@@ -32,22 +35,13 @@ class Run:
         path = Path(args.output) if args.output else _new_folder(args.trainer)
         path.mkdir(parents=True, exist_ok=True)
         with (path / "options.json").open("x", encoding="utf-8") as file:
-            json.dump(vars(args), file, indent=2)
+            json.dump({"format": FORMAT, **vars(args)}, file, indent=2)
         return path
 
     def record(self, step: int, metrics: dict[str, float]) -> None:
         self.history.append({"step": step, **metrics})
         with (self.path / "metrics.jsonl").open("a", encoding="utf-8") as file:
             print(json.dumps(self.history[-1]), file=file)
-
-    def save_checkpoint(self, state: dict[str, Any]) -> None:
-        partial = self.path / "checkpoint.partial"
-        torch.save({**state, "history": self.history}, partial)
-        partial.replace(self.path / "checkpoint.pt")
-
-    def load_checkpoint(self) -> dict[str, Any]:
-        state: dict[str, Any] = torch.load(self.path / "checkpoint.pt", map_location="cpu")
-        return state
 
     def rewind(self, history: list[dict[str, float]]) -> None:
         """The steps after a checkpoint are about to be taken again."""

@@ -8,26 +8,27 @@ import zlib
 from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Protocol
+from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
-from accelerate import Accelerator
 from accelerate.utils import gather_object
 from torch import Tensor
 from tqdm import tqdm
+from transformers import get_linear_schedule_with_warmup
 
-from .data import Item, flatten, note, samples_of
+import fastalign as fa
+
+from . import processes
+from .checkpoints import Checkpoints, Stateful, deferred_interrupt
+from .data import Item, note, samples_of
 from .models import Model
 from .run import HELD_OUT, Run
 
+Result = TypeVar("Result")
 Metrics = Mapping[str, Tensor | float]
 #: `objective(items, normalizer=..., **tensors)` returns a loss and its metrics.
 Objective = Callable[..., tuple[Tensor, Metrics]]
-
-
-class Stateful(Protocol):
-    def state_dict(self) -> dict[str, Any]: ...
-    def load_state_dict(self, state: dict[str, Any]) -> None: ...
 
 
 class Trainer:
@@ -41,27 +42,19 @@ class Trainer:
     def __init__(
         self, args: Namespace, model: Model, shown: tuple[str, ...], keep: Stateful | None = None
     ) -> None:
-        self.accelerator = accelerator = Accelerator(
-            cpu=not torch.accelerator.is_available(),
-            mixed_precision="no",  # the model autocasts by itself, also where it is not wrapped
-            gradient_accumulation_steps=1,
-        )
-        kind = accelerator.distributed_type.value
-        if kind != "NO" and not kind.startswith("MULTI_"):
-            raise SystemExit(f"the examples replicate the model (DDP); accelerate asks for {kind}")
+        self.accelerator = accelerator = model.accelerator
         self.rank, self.processes = accelerator.process_index, accelerator.num_processes
         if args.batch_size % self.processes:
             raise SystemExit(
                 f"--batch-size {args.batch_size} cannot be shared by {self.processes} processes"
             )
-        self.args, self.shown, self.keep = args, shown, keep
-        self.process_group = torch.distributed.group.WORLD if self.processes > 1 else None
+        self.args, self.shown = args, shown
         self.device, self.run = accelerator.device, Run(args)
-        self.unwrapped, self.wrapped = model, accelerator.prepare(model)
-        self.parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
-        self.optimizer = torch.optim.AdamW(
-            self.parameters.values(), args.lr, weight_decay=0.0, fused=True
-        )
+        self.unwrapped, self.sharded = model.placed(), accelerator.is_fsdp2
+        self.wrapped = model if self.sharded else accelerator.prepare(model)
+        self.parameters = [p for p in model.parameters() if p.requires_grad]
+        self.optimizer = torch.optim.AdamW(self.parameters, args.lr, weight_decay=0.0, fused=True)
+        self.checkpoints = Checkpoints(self.run, model, self.optimizer, keep)
         self._logged: dict[str, list[tuple[float, float]]] = defaultdict(list)
         self._loss = 0.0
 
@@ -69,6 +62,12 @@ class Trainer:
     def model(self) -> torch.nn.Module:
         """DDP's wrapper is left out of evaluation, where the processes take unequal shares."""
         return self.wrapped if torch.is_grad_enabled() else self.unwrapped
+
+    @property
+    def process_group(self) -> Any:
+        """For a collective that follows at once."""
+        processes.meet()
+        return torch.distributed.group.WORLD if self.processes > 1 else None
 
     def steps(
         self, train: list[Item], held_out: list[Item], evaluate: Callable[[list[Item]], None]
@@ -79,29 +78,35 @@ class Trainer:
         """
         args = self.args
         total = args.steps or math.ceil(args.epochs * len(train) / args.batch_size)
-        tokens = [(s.prompt_ids, s.completion_ids) for s in flatten(list(map(samples_of, train)))]
-        setup = {"data": zlib.crc32(repr(tokens).encode()), "number of processes": self.processes}
-        note(f"{len(train)} to train on, {len(held_out)} held out; {self.device}, {args.precision}")
-        if args.resume:
-            done = self._resume(setup)
-        else:
-            done = 0
+        layout = f"{self.processes} {'shards' if self.sharded else 'processes'}, "
+        where = f"{layout if self.processes > 1 else ''}{self.device}, {args.precision}"
+        note(f"{len(train)} to train on, {len(held_out)} held out; {where}")
+        done = self.checkpoints.start(train, held_out)
+        # Its step 0 has a rate of 0, and so has its last: ours are those in between.
+        self.optimizer.param_groups[0]["initial_lr"] = args.lr
+        warmup = math.ceil(total / 10)
+        schedule = get_linear_schedule_with_warmup(self.optimizer, warmup, total + 1, done)
+        if not done:
             self._evaluate(0, held_out, evaluate)
-        with tqdm(total=total, initial=done, unit="step", disable=self.rank > 0) as bar:
+        bar = tqdm(total=total, initial=done, unit="step", disable=self.rank > 0)
+        with bar, deferred_interrupt() as interrupts:
             for step in range(done + 1, total + 1):
                 # Everything random follows from the step's number, so resuming needs no RNG state.
                 torch.manual_seed(zlib.crc32(f"{args.seed} {step} {self.rank}".encode()))
-                warmup = math.ceil(total / 10)
-                lr = args.lr * min(step / warmup, (total + 1 - step) / (total + 1 - warmup))
-                self.optimizer.param_groups[0]["lr"] = lr
                 yield self._batch(train, step)[self.rank :: self.processes]
-                self.log({"lr": lr})
+                self.log({"lr": schedule.get_last_lr()[0]})
+                schedule.step()
                 bar.set_postfix_str(self._summary(self._flush(step)), refresh=False)
                 bar.update()
                 if step == total or (args.eval_every and step % args.eval_every == 0):
                     self._evaluate(step, held_out, evaluate)
-                if step < total and step % args.save_every == 0:
-                    self._save_checkpoint(step, setup)
+                stop = self.gather(interrupts)
+                if step < total and (stop or step % args.save_every == 0):
+                    self.checkpoints.save(step)
+                    if stop:
+                        if self.rank == 0:
+                            note(f"\nstopped after step {step}; --resume {self.run.path} goes on")
+                        raise SystemExit(130)
         self._finish()
 
     def update(
@@ -113,12 +118,14 @@ class Trainer:
     ) -> None:
         """Accumulate the gradient of `objective` over `items`, clip it and take one step."""
         self.accumulate(objective, items, count, last=True, **tensors)
-        norm = self.accelerator.clip_grad_norm_(self.parameters.values(), self.args.max_grad_norm)
+        norm = self.accelerator.clip_grad_norm_(self.parameters, self.args.max_grad_norm)
         if not norm.isfinite():
             raise SystemExit(f"the gradient's norm is {norm.item()}: try a lower --lr")
         self.optimizer.step()
         self.optimizer.zero_grad()
         self.log({"loss": self._loss, "grad_norm": norm})
+        if getattr(self.args, "grad_noise", 0):
+            self.log({"kept_share": fa.kept_share()})
         self._loss = 0.0
 
     def accumulate(
@@ -138,13 +145,19 @@ class Trainer:
         """
         normalizer = self.share(count(items))
         pieces = list(self._micro_batches(items, tensors))
-        for number, (piece, parts) in enumerate(pieces, 1):
-            sync = last and number == len(pieces)
+        # Every backward of a sharded model needs all processes, so those with fewer repeat one.
+        rounds = max(self.gather([len(pieces)])) if self.sharded else len(pieces)
+        for number in range(rounds):
+            piece, parts = pieces[number % len(pieces)]
+            weight = float(number < len(pieces))
+            # Without a sync, FSDP would keep whole gradients.
+            sync = self.sharded or (last and number == rounds - 1)
             with contextlib.nullcontext() if sync else self.accelerator.no_sync(self.wrapped):
                 loss, metrics = objective(piece, normalizer=normalizer, **parts)
-                self.accelerator.backward(loss)
-            self._loss += loss.item()
-            self.log(metrics, count(piece))
+                processes.meet()
+                self.accelerator.backward(weight * loss)
+            self._loss += weight * loss.item()
+            self.log(metrics, weight * count(piece))
 
     def measure(
         self, objective: Objective, items: list[Item], count: Callable[[list[Item]], float] = len
@@ -167,11 +180,12 @@ class Trainer:
 
     def gather(self, values: list[Any]) -> list[Any]:
         """Every process's `values`, joined in the order of the ranks."""
+        processes.meet()
         return list(gather_object(values))
 
-    def map(self, function: Callable[[list[Item]], list[float]], items: list[Item]) -> list[float]:
-        """One number for each of `items`, with the work shared among the processes."""
-        results: list[tuple[int, float]] = []
+    def map(self, function: Callable[[list[Item]], list[Result]], items: list[Item]) -> list[Result]:
+        """One result for each of `items`, with the work shared among the processes."""
+        results: list[tuple[int, Result]] = []
         mine = range(self.rank, len(items), self.processes)
         size = 4 * self.args.micro_batch_size
         for start in tqdm(range(0, len(mine), size), "scoring", leave=False, disable=self.rank > 0):
@@ -238,35 +252,13 @@ class Trainer:
             tqdm.write(f"held out, step {step}: {self._summary(metrics)}")
             sys.stdout.flush()
 
-    def _save_checkpoint(self, step: int, setup: dict[str, int]) -> None:
-        kept = self.gather([self.keep.state_dict() if self.keep else None])
-        if self.rank == 0:
-            weights = {name: p.detach() for name, p in self.parameters.items()}
-            state = {"weights": weights, "optimizer": self.optimizer.state_dict(), "kept": kept}
-            self.run.save_checkpoint({"step": step, "setup": setup, **state})
-            self.run.plot()
-
-    def _resume(self, setup: dict[str, int]) -> int:
-        state = self.run.load_checkpoint()
-        for name, value in setup.items():
-            if state["setup"][name] != value:
-                raise SystemExit(f"cannot resume {self.run.path}: the {name} has changed")
-        with torch.no_grad():
-            for name, parameter in self.parameters.items():
-                parameter.copy_(state["weights"][name])
-        self.optimizer.load_state_dict(state["optimizer"])
-        if self.keep:
-            self.keep.load_state_dict(state["kept"][self.rank])
-        if self.rank == 0:
-            self.run.rewind(state["history"])
-        return int(state["step"])
-
     def _finish(self) -> None:
+        partial = self.run.path / "model.partial" if self.rank == 0 else Path()
+        self.optimizer.state.clear()  # room for saving
+        self.unwrapped.save(partial)
         if self.rank == 0:
-            path = self.run.path
             self.run.plot()
-            self.unwrapped.save(path / "model.partial")
-            (path / "model.partial").rename(path / "model")
-            (path / "checkpoint.pt").unlink(missing_ok=True)
-            print(f"Saved model/, metrics.jsonl and curves.png in {path}")
+            partial.rename(self.run.path / "model")
+            self.checkpoints.remove()
+            print(f"Saved model/, metrics.jsonl and curves.png in {self.run.path}")
         self.accelerator.end_training()

@@ -2,6 +2,7 @@
 
 python examples/train_grpo.py                      # generated two-number additions
 python examples/train_grpo.py --data gsm8k.jsonl   # question, answer
+python examples/train_grpo.py --data prompts.jsonl --reward my_rewards:brevity --top-p 0.95
 """
 
 from argparse import Namespace
@@ -26,13 +27,13 @@ BALANCE_WEIGHT = 0.01
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
     encoder = Encoder(args)
-    train, held_out = data.prompts(args, encoder)
+    train, held_out = data.prompts(args, encoder, answers=not args.reward)
+    judge = rollouts.judge(args, train + held_out)
     policy = Policy(args, encoder)
     if args.balance_weight != BALANCE_WEIGHT and not policy.has_experts:
         raise SystemExit(f"--balance-weight has no effect: {args.model} has no experts")
     trainer = Trainer(args, policy, shown=("reward", "accuracy", "kl", "entropy", "length"))
     reference = policy.reference() if args.kl_coef else None
-    verify = partial(rollouts.verify, args)
 
     def denominator(samples: list[Sample]) -> int:
         if args.loss in ("bnpo", "dapo", "cispo", "vespo"):
@@ -48,9 +49,9 @@ def main(argv: list[str] | None = None) -> None:
             loss = loss + args.balance_weight * share * metrics["balance"]
         return loss, metrics
 
-    evaluate = partial(rollouts.evaluate, trainer, policy, verify)
+    evaluate = partial(rollouts.evaluate, trainer, policy, judge)
     for prompts in trainer.steps(train, held_out, evaluate):
-        samples, rewards = rollouts.collect(trainer, policy, verify, prompts, args.group_size)
+        samples, rewards = rollouts.collect(trainer, policy, judge, prompts, args.group_size)
         scale = "none" if args.loss == "dr_grpo" else "group"
         advantages = signals.group_advantages(rewards.view(-1, args.group_size), scale=scale)
         # A single update sees the very policy that sampled, so its ratio needs no extra pass.
@@ -82,7 +83,6 @@ def policy_loss(
 
 def parse(argv: list[str] | None) -> Namespace:
     options = Options("grpo", __doc__, lr=2e-5, steps=24, batch_size=4, unit="questions")
-    rollouts.add_options(options, minibatches=1)
     add = options.add_argument_group("loss").add_argument
     add("--group-size", type=count, default=8, help="completions for each question")
     add("--loss", default="grpo", help="a loss_type of grpo_loss")
@@ -91,7 +91,7 @@ def parse(argv: list[str] | None) -> Namespace:
     add("--kl-coef", type=weight, default=0.02, help="0 needs no reference model")
     add("--entropy-coef", type=weight, default=0.0, help="the entropy bonus")
     add("--balance-weight", type=weight, default=BALANCE_WEIGHT, help="for a mixture of experts")
-    args = options.parse(argv)
+    args = rollouts.parse(options, argv, minibatches=1)
     if args.group_size < 2:
         options.error("--group-size must be at least 2: a completion is compared with its group")
     with options.checking():

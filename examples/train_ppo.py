@@ -23,7 +23,8 @@ from plumbing.trainer import Metrics, Trainer
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
     encoder = Encoder(args)
-    train, held_out = data.prompts(args, encoder, answers=not args.reward_model)
+    train, held_out = data.prompts(args, encoder, answers=not (args.reward_model or args.reward))
+    judge = rollouts.judge(args, train + held_out)
     demonstrations = []
     if args.sft_weight:
         rows = data.read(args, args.sft_data or args.data, layouts.demonstrations, encoder)
@@ -31,9 +32,8 @@ def main(argv: list[str] | None = None) -> None:
     policy = Policy(args, encoder, value_head=True)
     trainer = Trainer(args, policy, shown=("reward", "accuracy", "kl", "value/loss", "length"))
     reference = policy.reference()
-    judge = partial(rollouts.verify, args)
     if args.reward_model:
-        judge = partial(rollouts.rate, RewardModel.load(args, args.reward_model, trainer.device))
+        judge = partial(rate, RewardModel.load(args, args.reward_model, trainer.device))
 
     def logprobs_and_values(samples: list[Sample]) -> Tensor:
         out = policy(samples)
@@ -93,9 +93,12 @@ def main(argv: list[str] | None = None) -> None:
             trainer.update(objective, piece, count_tokens, **given)
 
 
+def rate(model: RewardModel, samples: list[Sample]) -> dict[str, Tensor]:
+    return {"reward": torch.tensor(model.rewards(samples))}
+
+
 def parse(argv: list[str] | None) -> Namespace:
     options = Options("ppo", __doc__, lr=1e-5, steps=24, batch_size=32, unit="prompts")
-    rollouts.add_options(options, minibatches=2)
     add = options.add_argument_group("loss").add_argument
     add("--reward-model", help="rewards come from this model, not from the verifier")
     add("--kl-coef", type=weight, default=0.02, help="each token's KL is taken off its reward")
@@ -106,9 +109,9 @@ def parse(argv: list[str] | None) -> Namespace:
     add("--entropy-coef", type=weight, default=0.0, help="the entropy bonus")
     add("--sft-weight", type=weight, default=0.0, help="of a cross-entropy term")
     add("--sft-data", help="the demonstrations for that term (default: --data)")
-    args = options.parse(argv)
+    args = rollouts.parse(options, argv, minibatches=2)
     if args.reward_model:
-        options.refuse(args, "with --reward-model", "format_weight")
+        options.refuse(args, "with --reward-model", "reward", "format_weight")
     if not args.sft_weight:
         options.refuse(args, "without --sft-weight", "sft_data")
     return args

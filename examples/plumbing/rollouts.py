@@ -2,17 +2,16 @@
 
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import TypeVar
 
 import torch
 from torch import Tensor
 
-from fastalign import signals
-
-from .models import Policy, RewardModel
-from .options import Options, count, positive, weight
+from . import sampling, user_reward
+from .models import Policy
+from .options import Options, count, weight
 from .samples import Sample
-from .sampling import sample
 from .trainer import Trainer
 from .verifiers import is_right, is_well_formed
 
@@ -21,54 +20,53 @@ Judge = Callable[[list[Sample]], dict[str, Tensor]]
 T = TypeVar("T")
 
 
-def add_options(options: Options, *, minibatches: int | None = None) -> None:
-    options.generated_completion_tokens = 20
-    add = options.add_argument_group("sampling").add_argument
-    add("--temperature", type=positive, default=1.0, help="of sampling, and of every log-prob")
-    add("--sample-batch-size", type=count, default=64, help="completions generated at once")
+def parse(options: Options, argv: list[str] | None, minibatches: int | None = None) -> Namespace:
+    """With the options of sampling and of rewards beside the trainer's own."""
+    sampling.add_options(options)
+    add = options.add_argument_group("rollouts").add_argument
+    add("--reward", metavar="MODULE:NAME", help="a reward function as TRL's, not the verifier")
     add("--format-weight", type=weight, default=0.2, help="beside 1 for the right answer")
     if minibatches:
         add("--passes", type=count, default=1, help="over each step's completions")
         add("--minibatches", type=count, default=minibatches, help="updates in each pass")
+    args = options.parse(argv)
+    if args.reward:
+        options.refuse(args, "with --reward", "format_weight")
+    if args.top_k == 1 or args.top_p == 0:
+        options.error("--top-k 1 and --top-p 0 leave one token to draw, and so no gradient")
+    return args
+
+
+def judge(args: Namespace, prompts: list[Sample]) -> Judge:
+    return user_reward.load(args.reward, prompts) if args.reward else partial(verify, args)
 
 
 def verify(args: Namespace, samples: list[Sample]) -> dict[str, Tensor]:
-    parts = {
-        "accuracy": torch.tensor(
-            [float(is_right(str(s.completion), s.answer or "")) for s in samples]
-        ),
-        "format": torch.tensor([float(is_well_formed(s)) for s in samples]),
-    }
-    weights = {"accuracy": 1.0, "format": args.format_weight}
-    return {"reward": signals.combine_rewards(parts, weights), **parts}
-
-
-def rate(model: RewardModel, samples: list[Sample]) -> dict[str, Tensor]:
-    return {"reward": torch.tensor(model.rewards(samples))}
+    right = torch.tensor([float(is_right(str(s.completion), s.answer or "")) for s in samples])
+    formed = torch.tensor([float(is_well_formed(s)) for s in samples])
+    return {"reward": right + args.format_weight * formed, "accuracy": right, "format": formed}
 
 
 def collect(
-    trainer: Trainer,
-    policy: Policy,
-    judge: Judge,
-    prompts: list[Sample],
-    group_size: int = 1,
-    *,
-    greedy: bool = False,
+    trainer: Trainer, policy: Policy, judge: Judge, prompts: list[Sample], group_size: int = 1
 ) -> tuple[list[Sample], Tensor]:
     """Completions of `prompts`, and their `[B]` rewards."""
-    samples = sample(policy, prompts, group_size, greedy=greedy)
+    samples = sampling.sample(policy, prompts, group_size)
+    return samples, _score(trainer, judge, samples)
+
+
+def evaluate(trainer: Trainer, policy: Policy, judge: Judge, prompts: list[Sample]) -> None:
+    """Held-out figures are those of greedy decoding."""
+    _score(trainer, judge, sampling.sample(policy, prompts, greedy=True))
+
+
+def _score(trainer: Trainer, judge: Judge, samples: list[Sample]) -> Tensor:
     rewards = judge(samples)
     for completion, score in zip(samples, rewards["reward"].tolist(), strict=True):
         completion.score = score
     lengths = torch.tensor([float(len(s.completion_ids)) for s in samples])
     trainer.log({k: v.mean() for k, v in {**rewards, "length": lengths}.items()}, len(samples))
-    return samples, rewards["reward"].to(trainer.device)
-
-
-def evaluate(trainer: Trainer, policy: Policy, judge: Judge, prompts: list[Sample]) -> None:
-    """Held-out figures are those of greedy decoding."""
-    collect(trainer, policy, judge, prompts, greedy=True)
+    return rewards["reward"].to(trainer.device)
 
 
 def minibatches(

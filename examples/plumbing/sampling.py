@@ -1,55 +1,86 @@
 """Completions from the policy."""
 
+from argparse import Namespace
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
+from transformers import GenerationConfig
 
 from .models import Policy
+from .options import Options, count, positive, share
 from .samples import Sample
 
-
-def stop_tokens(policy: Policy) -> list[int]:
-    configured = policy.network.generation_config.eos_token_id
-    configured = [configured] if isinstance(configured, int) else configured or []
-    return sorted({policy.encoder.tokenizer.eos_token_id, *configured})
+#: Top-p alone keeps at most this many ids: a batch's supports are padded to the widest one.
+MAX_NUCLEUS = 512
 
 
-@torch.no_grad()
+def add_options(options: Options) -> None:
+    options.generated_completion_tokens = 20
+    add = options.add_argument_group("sampling").add_argument
+    add("--temperature", type=positive, default=1.0, help="of sampling, and of every log-prob")
+    add("--top-k", type=count, help="draw from the K likeliest tokens (default: from all)")
+    add("--top-p", type=share, default=1.0, help=f"then from this mass (alone: ≤ {MAX_NUCLEUS} ids)")
+    add("--sample-batch-size", type=count, default=64, help="completions generated at once")
+
+
+class _Filter(list[Tensor]):
+    """Top-k, then top-p, as a logits processor. It lists each step's ids, padded with −1."""
+
+    def __init__(self, args: Namespace) -> None:
+        self.args = args
+
+    def __call__(self, _: Tensor, logits: Tensor) -> Tensor:
+        scores = logits / self.args.temperature
+        best, ids = scores.topk(min(self.args.top_k or MAX_NUCLEUS, scores.shape[1]))
+        probs = (best - (best if self.args.top_k else scores).logsumexp(1, keepdim=True)).exp()
+        kept = probs.cumsum(1) - probs <= self.args.top_p
+        self.append(ids.where(kept, -1).to("cpu", torch.int32))
+        return logits.where(torch.zeros_like(logits).bool().scatter(1, ids, kept), -torch.inf)
+
+
 def sample(
     policy: Policy, prompts: list[Sample], group_size: int = 1, *, greedy: bool = False
 ) -> list[Sample]:
     """`group_size` completions of each prompt, next to each other."""
-    args, tokenizer, stops = policy.args, policy.encoder.tokenizer, stop_tokens(policy)
-    # The losses take samples to come from the policy itself, so a model's own defaults for
-    # top-k, top-p and penalties are switched off.
-    unfiltered = {"temperature": args.temperature, "top_k": 0, "top_p": 1.0, "min_p": None}
+    args, encoder, samples = policy.args, policy.encoder, []
     prompts = [prompt for prompt in prompts for _ in range(group_size)]
-    policy.eval()
-    samples = []
     for start in range(0, len(prompts), args.sample_batch_size):
         piece = prompts[start : start + args.sample_batch_size]
-        rows = [torch.tensor(prompt.prompt_ids) for prompt in piece]
-        ids = pad_sequence(rows, True, -1, padding_side="left").to(policy.device)
-        with policy.autocast():
-            generated = policy.network.generate(
-                input_ids=ids.masked_fill(ids < 0, tokenizer.pad_token_id),
-                attention_mask=(ids >= 0).long(),
-                max_new_tokens=args.max_completion_tokens,
-                eos_token_id=stops,
-                pad_token_id=tokenizer.pad_token_id,
-                use_cache=True,
-                num_beams=1,
-                repetition_penalty=1.0,
-                no_repeat_ngram_size=0,
-                do_sample=not greedy,
-                **({} if greedy else unfiltered),
-            )
-        for prompt, tokens in zip(piece, generated[:, ids.shape[1] :].tolist(), strict=True):
-            length = next((i + 1 for i, token in enumerate(tokens) if token in stops), len(tokens))
-            finished = tokens[length - 1] in stops
-            text = tokenizer.decode(tokens[: length - finished], skip_special_tokens=True)
-            samples.append(
-                replace(prompt, completion=text, completion_ids=tokens[:length], finished=finished)
-            )
+        filters = [_Filter(args)] if not greedy and (args.top_k or args.top_p < 1) else []
+        rows = _generate(policy, piece, greedy, filters)
+        for row, (prompt, ids) in enumerate(zip(piece, rows, strict=True)):
+            end = next((i for i, token in enumerate(ids) if token in encoder.stop_ids), len(ids))
+            text = encoder.tokenizer.decode(ids[:end])  # an answer's tags may be special tokens
+            drawn = replace(prompt, completion=text, completion_ids=ids[: end + 1])
+            drawn.finished = end < len(ids)
+            if filters:
+                steps = filters[0][: len(drawn.completion_ids)]
+                drawn.support = [step[row][step[row] >= 0].tolist() for step in steps]
+            samples.append(drawn)
     return samples
+
+
+def _generate(
+    policy: Policy, prompts: list[Sample], greedy: bool, filters: list[_Filter]
+) -> list[list[int]]:
+    args, encoder = policy.args, policy.encoder
+    ids = pad_sequence([torch.tensor(p.prompt_ids) for p in prompts], True, -1, "left")
+    inputs = {"input_ids": ids.where(ids >= 0, encoder.pad_id), "attention_mask": (ids >= 0).long()}
+    inputs = {name: tensor.to(policy.device) for name, tensor in inputs.items()}
+    config = GenerationConfig(
+        max_new_tokens=args.max_completion_tokens,
+        eos_token_id=encoder.stop_ids,
+        pad_token_id=encoder.pad_id,
+        **({} if greedy else {"do_sample": True, "temperature": args.temperature, "top_k": 0}),
+    )
+    # `generate` fills whatever is unset from the checkpoint's own config, so that is put aside.
+    network = policy.eval().network
+    network = network.get_base_model() if hasattr(network, "peft_config") else network
+    own, network.generation_config = network.generation_config, config
+    try:
+        with policy.autocast():
+            return network.generate(**inputs, logits_processor=filters)[:, ids.shape[1] :].tolist()
+    finally:
+        network.generation_config = own

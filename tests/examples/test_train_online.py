@@ -1,7 +1,10 @@
 """GRPO, PPO and IS reshape."""
 
-from argparse import Namespace
+import io
+import re
+import sys
 
+import datasets
 import pytest
 import torch
 import transformers
@@ -12,10 +15,9 @@ import fastalign as fa
 import train_grpo
 import train_is_reshape
 from fastalign.objectives.policy_types import POLICY_TYPES
-from plumbing import data, rollouts, sampling
-from plumbing.models import Policy
+from plumbing import data, rollouts
 from plumbing.replay import ReplayBuffer
-from plumbing.samples import Sample
+from plumbing.samples import BadRow, Sample
 from plumbing.tokens import Encoder
 
 from .conftest import save_tiny_model
@@ -32,6 +34,18 @@ def letters_pay(monkeypatch):
         return {"reward": torch.tensor([sum(map(str.islower, s.completion)) / 8 for s in samples])}
 
     monkeypatch.setattr(rollouts, "verify", verify)
+
+
+@pytest.fixture
+def many_stops(monkeypatch):
+    """They give unequal lengths, without which every denominator would be alike."""
+
+    def encoder(args):
+        made = Encoder(args)
+        made.stop_ids = list(range(20))
+        return made
+
+    monkeypatch.setattr(train_grpo, "Encoder", encoder)
 
 
 @pytest.mark.usefixtures("letters_pay")
@@ -51,21 +65,18 @@ def test_the_reward_rises(train, command, logged):
     transformers.AutoModelForCausalLM.from_pretrained(run / "model")
 
 
-@pytest.mark.usefixtures("letters_pay")
+@pytest.mark.usefixtures("letters_pay", "many_stops")
 @pytest.mark.parametrize("loss", POLICY_TYPES)
-def test_grpo_losses_do_not_depend_on_the_cut(train, loss, monkeypatch):
-    # Many stop tokens give unequal lengths, without which every denominator would be alike.
-    monkeypatch.setattr(sampling, "stop_tokens", lambda policy: list(range(20)))
+def test_grpo_losses_do_not_depend_on_the_cut(train, loss):
     options = ("grpo", "--loss", loss, "--steps", 1, "--passes", 2, "--held-out", 0)
     run = train(*options, "--micro-batch-size", 32)
     assert_same_run(run, train(*options, *RECUT))
     assert 2 < curve(run, "length")[0] < 7
 
 
-@pytest.mark.usefixtures("letters_pay")
+@pytest.mark.usefixtures("letters_pay", "many_stops")
 @pytest.mark.parametrize("loss", POLICY_TYPES)
 def test_grpo_normalizers_are_the_losses_own(train, loss, monkeypatch):
-    monkeypatch.setattr(sampling, "stop_tokens", lambda policy: list(range(20)))
     checked, policy_loss = [], train_grpo.policy_loss
 
     def compare(*arguments, normalizer=None, **given):
@@ -176,22 +187,146 @@ def test_the_replay_buffer_keeps_the_latest_groups():
     assert [[sample.score for sample in group] for group in buffer.groups] == [[2, 3], [4, 5]]
 
 
-def test_samples_come_from_the_unfiltered_policy(tiny_model, pairs_file):
-    args = train_grpo.parse([*small_run(tiny_model, pairs_file), "--temperature", "0.7"])
-    args = Namespace(
-        **vars(args)
-        | {"max_completion_tokens": 1, "sample_batch_size": 2000, "micro_batch_size": 2000}
+def test_the_replay_buffer_stores_supports_and_loads_a_state_without_them():
+    buffer, file = ReplayBuffer(2), io.BytesIO()
+    old = {"prompt_ids": [1], "completion_ids": [2], "score": 1.0, "sampler_logprobs": [-0.5]}
+    buffer.load_state_dict({"groups": [[old]]})
+    buffer.add([Sample("", **old, support=[[2, 7]])], 1)
+    torch.save(buffer.state_dict(), file)
+    buffer.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+    assert list(buffer.groups) == [[Sample("", **old)], [Sample("", **old, support=[[2, 7]])]]
+
+
+@pytest.mark.usefixtures("letters_pay", "many_stops")
+@pytest.mark.parametrize("command", ["grpo --passes 2", "ppo", "is_reshape --online"])
+def test_filtered_sampling_does_not_depend_on_the_cut(train, command):
+    options = (*command.split(), "--top-p", 0.5, "--top-k", 40, "--steps", 2, "--held-out", 0)
+    run = train(*options)
+    assert_same_run(run, train(*options, *RECUT))
+    assert min(curve(run, "grad_norm")) > 0
+
+
+@pytest.fixture
+def reward_file(tmp_path, monkeypatch):
+    """Writes my_rewards.py in the working folder."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [path for path in sys.path if path])
+    yield (tmp_path / "my_rewards.py").write_text
+    sys.modules.pop("my_rewards", None)
+
+
+@pytest.mark.parametrize(
+    ("command", "chat"), [("grpo", False), ("ppo", True), ("is_reshape --online", False)]
+)
+def test_a_user_s_reward_gets_what_trl_gives_it(train, reward_file, tmp_path, command, chat):
+    reward_file(
+        "calls = []\n"
+        "def pay(Level, **given):\n"
+        "    calls.append(given)\n"
+        "    return [None if level == 0 else level for level in Level]\n"
     )
-    encoder = Encoder(args)
-    policy = Policy(args, encoder)
-    policy.network.generation_config.update(do_sample=True, top_k=3, top_p=0.5, temperature=0.1)
-    short, long = (encoder.encode_prompt(Sample(prompt)) for prompt in ("Q", "A longer one"))
-    drawn = sampling.sample(policy, [short] * 30 + [long], 50)[:1500]
-    with torch.no_grad():
-        out = policy(drawn[:1], entropy=True)
-    # The mean surprise of a distribution's own samples is its entropy.
-    assert -policy.logprobs(drawn).mean() == pytest.approx(out.stats.entropy.item(), abs=0.07)
-    assert any(sample.finished and sample.completion == "" for sample in drawn)
+    prompts = [[{"role": "user", "content": f"Q{i}"}] if chat else f"Q{i}" for i in range(4)]
+    rows = [{"prompt": prompt, "Level": i} for i, prompt in enumerate(prompts)]
+    path = write_rows(tmp_path / "prompts.jsonl", rows)
+    run = train(*command.split(), "--data", path, "--reward", "my_rewards:pay", "--steps", 1)
+    assert (curve(run, "reward"), curve(run, "unscored")) == ([1.5], [0.25])
+    (given,) = sys.modules["my_rewards"].calls
+    assert given.keys() == {"prompts", "completions", "completion_ids"}
+    assert all(prompt in given["prompts"] for prompt in prompts)
+    ids = [token for token in given["completion_ids"][0] if token != 0]
+    text = transformers.AutoTokenizer.from_pretrained(run / "model").decode(ids)
+    assert given["completions"][0] == ([{"role": "assistant", "content": text}] if chat else text)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("import absent_module", "No module named 'absent_module'"),
+        ("def pay(:", "SyntaxError"),
+        ("other = 1", "no attribute 'pay'"),
+        ("pay = 1", "not a callable"),
+        ("def pay(completions, level, **_): ...", "argument: 'level'.* takes .*answer"),
+        ("def pay(**_): ...", "returned None; expected a list of 4 finite"),
+        ("def pay(**_): return [1.0]", r"returned \[1.0\]"),
+        ("def pay(prompts, **_): return ['good'] * len(prompts)", "'good'"),
+        ("def pay(prompts, **_): return [float('nan')] * len(prompts)", "nan"),
+    ],
+)
+def test_a_bad_reward_function_stops_it_before_a_step(train, reward_file, source, message):
+    reward_file(source)
+    with pytest.raises(SystemExit, match=f"--reward my_rewards:pay.*{message}"):
+        train("grpo", "--reward", "my_rewards:pay")
+
+
+def test_grpo_reads_verl_s_parquet(train, tmp_path, monkeypatch):
+    rows = [
+        {
+            "data_source": "sums",
+            "prompt": [{"role": "user", "content": f"{i}+1"}],
+            "ability": "math",
+            "reward_model": {"style": "rule", "ground_truth": str(i + 1)},
+            "extra_info": {"split": "train", "index": i},
+        }
+        for i in range(4)
+    ]
+    datasets.Dataset.from_list(rows).to_parquet(tmp_path / "train.parquet")
+    sample = rollouts.sampling.sample
+
+    def every_other_is_right(*arguments, **options):
+        samples = sample(*arguments, **options)
+        for drawn in samples[::2]:
+            drawn.completion = f"#### {int(drawn.prompt[0]['content'][0]) + 1}"
+        return samples
+
+    monkeypatch.setattr(rollouts.sampling, "sample", every_other_is_right)
+    run = train("grpo", "--data", tmp_path / "train.parquet", "--steps", 1, "--group-size", 2)
+    assert curve(run, "accuracy") == [0.5]
+    assert curve(run, "grad_norm")[0] > 0
+
+
+@pytest.mark.parametrize("summed", [False, True])
+def test_is_reshape_takes_the_file_s_log_probs(train, tiny_model, tmp_path, capsys, summed):
+    model = transformers.AutoModelForCausalLM.from_pretrained(tiny_model).double()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_model)
+    rows = []
+    for completion, gap in (("yes", 0.25), ("no", 0.5), ("maybe", 1.0), ("so", None)):
+        ids = torch.tensor(tokenizer(f"<s>user\nQ</s>\n<s>assistant\n{completion}</s>").input_ids)
+        own = model(ids[None]).logits[0, :-1].log_softmax(-1).gather(1, ids[1:, None])
+        rows.append({"prompt": "Q", "completion": completion, "reward": len(completion)})
+        if gap:
+            theirs = own[-len(completion) - 1 :, 0] - gap
+            rows[-1]["logprobs"] = (theirs.sum() if summed else theirs).tolist()
+    path = write_rows(tmp_path / "scored.jsonl", rows)
+    run = train("is_reshape", "--data", path, "--steps", 1, "--max-completion-tokens", 4)
+    # "maybe" is cut to four tokens, and its sum cannot be.
+    gaps = [4 * 0.25, 3 * 0.5, 0.0] + ([] if summed else [4 * 1.0])
+    assert curve(run, "is/log_weight") == pytest.approx([sum(gaps) / len(gaps)], abs=1e-4)
+    said = capsys.readouterr().err
+    assert re.search(f"1 of {len(gaps)} completions .* the initial model stands in", said)
+    assert ("a summed log-prob cannot be cut" in said) == summed
+
+
+def test_stored_log_probs_are_checked_against_the_tokens(tiny_model, pairs_file):
+    options = [*small_run(tiny_model, pairs_file), "--level", "token"]
+    encoder = train_is_reshape.ScoredEncoder(train_is_reshape.parse(options))
+
+    def encode(text, count, ids=()):
+        sample = Sample("Q", text, sampler_logprobs=[-1.0] * count, completion_ids=list(ids))
+        encoded = encoder.encode(sample)
+        assert len(encoded.sampler_logprobs) == len(encoded.completion_ids)
+        return encoded.completion_ids
+
+    assert encode("yes", 10, range(10, 20)) == list(range(10, 18))
+    with pytest.warns(UserWarning, match="stop token has no log-prob"):
+        assert encode("yes", 3) == encode("yes", 4)[:3]
+    for arguments, message in [
+        (("yes", 2), "2 log-probs for 4 tokens"),
+        (("x" * 20, 12), "12 log-probs for 21 tokens"),
+        (("yes", 1), "--level token"),
+        (("yes", 2, [5, 99]), "holds 99"),
+    ]:
+        with pytest.raises(BadRow, match=message):
+            encode(*arguments)
 
 
 def test_ppo_s_sft_term_leaves_held_out_prompts_alone():
@@ -205,6 +340,11 @@ def test_ppo_s_sft_term_leaves_held_out_prompts_alone():
         ("grpo --loss ppo", "loss_type"),
         ("grpo --group-size 1", "at least 2"),
         ("grpo --loss sapo --epsilon 0.1", "would ignore epsilon"),
+        ("grpo --top-k 1", "no gradient"),
+        ("grpo --top-p 0", "no gradient"),
+        ("grpo --reward a:b --format-weight 1", "with --reward"),
+        ("ppo --reward a:b --reward-model x", "with --reward-model"),
+        ("is_reshape --data x --top-p 0.9", "without --online"),
         ("ppo --sft-data x", "without --sft-weight"),
         ("ppo --lam 1.5", "from 0 to 1"),
         ("is_reshape --gamma 0 --min-ess 0.5", "with a fixed --gamma"),

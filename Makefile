@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find csrc benchmarks tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*.py) $(filter csrc/%,$(NATIVE))
 
-.PHONY: demo test test-long test-families test-installs test-trl lint bench gpu-check
+.PHONY: demo dist test test-long test-families test-installs test-trl lint bench gpu-check
 
 demo: $(VENV)/.examples
 	$(BIN)/python examples/train_dpo.py
@@ -40,6 +40,9 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
+dist: $(VENV)/.dist
+	$(BIN)/python -m scripts.dist
+
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks
 
@@ -51,6 +54,6 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # The stamp's name is that of the extra.
-$(VENV)/.examples $(VENV)/.dev: $(VENV)/.%: $(BUILD_INPUTS) | $(BIN)/python
+$(VENV)/.examples $(VENV)/.dev $(VENV)/.dist: $(VENV)/.%: $(BUILD_INPUTS) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

@@ -17,6 +17,11 @@ sys.path.insert(0, str(Path(__file__).resolve().parent / "csrc"))
 import build_cpu
 import build_cuda
 
+# For a wheel that is handed to others. A failed build is then an error, and the kernels take OpenMP
+# from torch, which loads its own for the whole process. Linking ours would make auditwheel copy it
+# into the wheel, and that second pool of threads would compete with torch's for the cores.
+MANYLINUX = os.environ.get("FASTALIGN_MANYLINUX") == "1"
+
 
 def pybind11_headers() -> str:
     """pybind11's own or, for an offline build that lacks it, the copy that torch ships."""
@@ -34,7 +39,7 @@ def extension(name: str, standard: str) -> Extension:
         depends=sorted(map(str, sources)),
         extra_compile_args=[f"-std={standard}", "-O2", "-g0", "-fvisibility=hidden"],
         language="c++",
-        optional=True,
+        optional=not MANYLINUX,
     )
 
 
@@ -47,7 +52,12 @@ class BuildKernels(build_ext):
             if ext.name.endswith("_cpu"):
                 compiler = os.environ.get("CXX") or sysconfig.get_config_var("CXX") or "c++"
                 built = build_cpu.compile_objects(shlex.split(compiler), build_dir)
-                ext.extra_objects, defines, ext.extra_link_args = built
+                ext.extra_objects, defines, openmp = built
+                if MANYLINUX and not openmp:
+                    raise CompileError(
+                        f"{compiler} has no OpenMP, so the wheel would use one thread"
+                    )
+                ext.extra_link_args = [] if MANYLINUX else openmp
                 ext.extra_compile_args += [*defines, "-ffp-contract=off"]
             else:
                 built = build_cuda.compile_objects(NVCC, build_dir)

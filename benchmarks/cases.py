@@ -31,9 +31,6 @@ class Case:
         peers: The contenders besides fastalign; None for all that apply.
         text: "chat" or "maths" for a real model's activations on that text; else random ones.
         activations: The file that holds those, once they are made.
-        goal: The speed-up over the fastest peer that the project aims for; on a `text`, with
-            a shortlist.
-        goal_mib: The most memory beyond inputs and gradients that it aims for.
         teacher_hidden: The teacher's H, if it is not the student's.
     """
 
@@ -53,8 +50,6 @@ class Case:
     peers: tuple[str, ...] | None = None
     text: str = ""
     activations: str = ""
-    goal: float | None = None
-    goal_mib: int | None = None
     teacher_hidden: int = 0
 
     @property
@@ -74,11 +69,11 @@ class Case:
         )
 
 
-_CHAT = Case("dpo-chat", "dpo", 8, 256, 0.25, 896, 151_936, goal=1.35, goal_mib=64)
-_LONG = Case("grpo-long", "grpo", 8, 512, 0.75, 896, 151_936, goal=1.0, goal_mib=96)
+_CHAT = Case("dpo-chat", "dpo", 8, 256, 0.25, 896, 151_936)
+_LONG = Case("grpo-long", "grpo", 8, 512, 0.75, 896, 151_936)
 _COMPILED = ("compiled",)
 _REAL_PEERS = ("fastalign-shortlist", "compiled", "compiled-huge-pages")
-_REAL = Case("", "grpo", 24, 128, 1.0, 960, 49_152, peers=_REAL_PEERS, goal_mib=96)
+_REAL = Case("", "grpo", 24, 128, 1.0, 960, 49_152, peers=_REAL_PEERS)
 _REAL_CASES = [
     replace(
         _REAL,
@@ -87,17 +82,15 @@ _REAL_CASES = [
         batch=8,
         length=64,
         text="chat",
-        goal=2,
-        goal_mib=64,
     ),
-    replace(_REAL, name="real-grpo-maths", text="maths", goal=2.7),
-    replace(_REAL, name="real-grpo-chat", text="chat", goal=2),
-    replace(_REAL, name="real-grpo-frozen", text="maths", head="frozen", goal=2.2),
+    replace(_REAL, name="real-grpo-maths", text="maths"),
+    replace(_REAL, name="real-grpo-chat", text="chat"),
+    replace(_REAL, name="real-grpo-frozen", text="maths", head="frozen"),
 ]
 
 
 def _variant(base: Case, name: str, peers: tuple[str, ...], **changes: object) -> Case:
-    return replace(base, name=name, peers=peers, goal=None, goal_mib=None, **changes)  # type: ignore[arg-type]
+    return replace(base, name=name, peers=peers, **changes)  # type: ignore[arg-type]
 
 
 def _sweep(base: Case, lengths: tuple[int, ...], peers: tuple[str, ...]) -> list[Case]:
@@ -113,11 +106,11 @@ def _distillation(base: Case) -> list[Case]:
 _CPU = {
     "main": [
         _CHAT,
-        Case("dpo-unmasked", "dpo", 4, 512, 1.0, 2048, 49_152, goal=1.2, goal_mib=96),
-        replace(_CHAT, name="dpo-frozen", head="frozen", goal=1.3),
-        Case("dpo-float32", "dpo", 8, 256, 0.25, 576, 49_152, "float32", goal=1.4, goal_mib=64),
+        Case("dpo-unmasked", "dpo", 4, 512, 1.0, 2048, 49_152),
+        replace(_CHAT, name="dpo-frozen", head="frozen"),
+        Case("dpo-float32", "dpo", 8, 256, 0.25, 576, 49_152, "float32"),
         _LONG,
-        Case("dpo-logits", "dpo", 4, 256, 1.0, 0, 151_936, goal=4.5, goal_mib=16),
+        Case("dpo-logits", "dpo", 4, 256, 1.0, 0, 151_936),
     ],
     "real": _REAL_CASES,
     "shapes": [

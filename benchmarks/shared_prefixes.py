@@ -21,7 +21,6 @@ from fastalign.integrations.hf.sharing import Sharing
 from fastalign.integrations.hf.sharing.trie import build_layout
 
 Batch = dict[str, Any]
-GOAL = 0.85
 CASES = ("pairs", "groups", "overhead")
 
 
@@ -92,9 +91,9 @@ def compare(name: str, model: Any, batches: list[Batch], device: str) -> None:
         f"{name}: {before[2]:.0f} positions a batch, {fewer:.2f}x fewer "
         f"({before[2] / tokens:.2f}x from padding)\n"
         f"  step {before[0]:.2f} s to {after[0]:.2f} s: {faster:.2f}x, which is "
-        f"{faster / fewer:.2f} of the reduction (goal {GOAL})\n"
+        f"{faster / fewer:.2f} of the reduction\n"
         f"  kept for backward {before[1] / meters.MIB:.0f} to {after[1] / meters.MIB:.0f} MiB\n"
-        f"  trie {1e3 * trie:.2f} ms, {trie / after[0]:.3%} of the step (goal 2%)",
+        f"  trie {1e3 * trie:.2f} ms, {trie / after[0]:.3%} of the step",
         flush=True,
     )
 
@@ -113,7 +112,7 @@ def overhead(model: Any, device: str) -> None:
     plain = _median_seconds(partial(step, model, inputs | {"labels": ids}, False), device)
     print(
         f"Nothing to share, {tuple(ids.shape)}: {1e3 * added:.1f} ms more, {added / plain:.1%} of "
-        f"a step of {plain:.2f} s (goal 5%)"
+        f"a step of {plain:.2f} s"
     )
 
 
@@ -128,7 +127,7 @@ def large_trie(model: Any, device: str) -> None:
     least = nodes * sample / ids.numel()
     print(
         f"Trie of {tuple(large.shape)}: {1e3 * trie:.0f} ms, {trie / least:.3%} of a step over its "
-        f"{nodes:,} nodes at the time per token of 512 (goal 2%)"
+        f"{nodes:,} nodes at the time per token of 512"
     )
 
 

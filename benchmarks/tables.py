@@ -77,10 +77,10 @@ def _group(results: Results, group: str) -> list[tuple[Case, Results]]:
     return [(Case(**entry["case"]), entry) for entry in entries]
 
 
-def goals(results: Results) -> str:
-    """The main cases against the project's goals."""
-    header = ["Case", "Shape", "Time", "Over the fastest peer", "If that has huge pages", "Goal"]
-    header += ["Extra memory", "Goal", "Share of the limit"]
+def exact(results: Results) -> str:
+    """The main cases."""
+    header = ["Case", "Shape", "Time", "Over the fastest peer", "If that has huge pages"]
+    header += ["Extra memory", "Share of the limit"]
     return _table(
         header,
         (
@@ -90,9 +90,7 @@ def goals(results: Results) -> str:
                 duration(entry["contenders"]["fastalign"]["seconds"]),
                 _speed_up(entry, huge_pages=False),
                 _speed_up(entry, huge_pages=True),
-                f"{case.goal:g}×" if case.goal else "",
                 f"{entry['contenders']['fastalign']['extra_mib']:,.0f} MiB",
-                f"{case.goal_mib} MiB" if case.goal_mib else "",
                 _share(entry),
             ]
             for case, entry in _group(results, "main")
@@ -102,8 +100,8 @@ def goals(results: Results) -> str:
 
 def shortlist(results: Results) -> str:
     """The real cases, exact and with `grad_noise`."""
-    header = ["Case", "Shape", "Exact", "With `grad_noise`", "If the peer has huge pages", "Goal"]
-    header += ["Time", "Share kept", "Extra memory", "Goal", "The peer's memory"]
+    header = ["Case", "Shape", "Exact", "With `grad_noise`", "If the peer has huge pages"]
+    header += ["Time", "Share kept", "Extra memory", "The peer's memory"]
     rows = []
     for case, entry in _group(results, "real"):
         name = "fastalign-shortlist"
@@ -115,10 +113,9 @@ def shortlist(results: Results) -> str:
                 f"{case.live_tokens:,} tokens of {case.text}{head}",
                 _speed_up(entry, huge_pages=False),
                 *(_speed_up(entry, huge_pages=x, ours=name) for x in (False, True)),
-                f"{case.goal:g}×",
                 duration(ours["seconds"]),
                 f"{ours['kept_share']:.1%}",
-                *(f"{x:,.0f} MiB" for x in (ours["extra_mib"], case.goal_mib, peer["extra_mib"])),
+                *(f"{x:,.0f} MiB" for x in (ours["extra_mib"], peer["extra_mib"])),
             ]
         )
     return _table(header, rows)

@@ -1,5 +1,6 @@
 """`make test-installs`: installs the last commit in each way, and runs the README's first snippet.
 
+The wheel, which is that of `make dist`, also trains examples/simple_dpo.py.
 Everything happens in a new environment outside the checkout. `--python` and `--torch` choose the
 versions, for example the oldest that pyproject.toml claims.
 """
@@ -7,6 +8,7 @@ versions, for example the oldest that pyproject.toml claims.
 import argparse
 import os
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -25,6 +27,29 @@ print(select("auto", torch.device("cpu"), torch.float32).name)
 print(importlib.util.find_spec("fastalign.backends._cuda") is not None)
 print(sum("fastalign" in str(warning.message) for warning in caught))
 """
+# The script trains, and then three threads each do a share of one of our kernels.
+TRAINING = """
+import os, pathlib, runpy, torch
+import fastalign as fa
+from fastalign.backends import registry
+
+assert "site-packages" in fa.__file__
+assert runpy.run_path("simple_dpo.py")["loss"] < 0.3
+assert registry.select("auto", torch.device("cpu"), torch.float32).name == "cpu"
+
+def ticks():
+    stats = pathlib.Path("/proc/self/task").glob("*/stat")
+    return {path: int(path.read_text().rpartition(")")[2].split()[11]) for path in stats}
+
+torch.set_num_threads(3)
+hidden, head, before = torch.randn(2048, 1024), torch.randn(32768, 1024), ticks()
+fa.token_logprobs(fa.LazyLogits(hidden, head), torch.arange(2048), backend="cpu")
+spent = sorted(now - before.get(path, 0) for path, now in ticks().items())
+assert spent[-3] > sum(spent) / 8, spent
+pools = {line.split()[-1] for line in open("/proc/self/maps") if "libgomp" in line}
+assert len(pools) == 1, pools
+print(f"wheel: it trains, and three threads took {spent[-3:]} ticks")
+"""
 
 
 def check_installs(folder, python, torch):
@@ -35,10 +60,11 @@ def check_installs(folder, python, torch):
     run(python, "-m", "venv", "venv")
     python = folder / "venv/bin/python"
     pip = (python, "-m", "pip", "--quiet")
-    run(*pip, "install", torch, "build")
+    run(*pip, "install", torch, "transformers", "auditwheel", "build", "patchelf", "twine")
     run("git", "clone", "--quiet", ROOT, "clone")
-    run(python, "-m", "build", "--outdir", "dist", "clone")  # the wheel is made from the sdist
-    (wheel,), (sdist,) = folder.glob("dist/*.whl"), folder.glob("dist/*.tar.gz")
+    run(python, "clone/scripts/dist.py")
+    (wheel,), (sdist,) = folder.glob("clone/dist/*manylinux*.whl"), folder.glob("clone/dist/*.gz")
+    shutil.copy(folder / "clone/examples/simple_dpo.py", folder)
 
     no_nvcc = {"CUDA_HOME": str(folder)}
     ways = {
@@ -53,6 +79,8 @@ def check_installs(folder, python, torch):
         print(f"{name}: {backend} backend, CUDA extension {has_cuda}, {warnings} warnings")
         assert (backend, warnings) == (expected, "1" if expected == "torch" else "0")
         assert not variables or has_cuda == "False"
+        if name == "wheel":
+            print(run(python, "-c", TRAINING), end="")
         run(*pip, "uninstall", "--yes", "fastalign")
 
 

@@ -1,12 +1,17 @@
 """The manual's code runs, its links lead somewhere, and its figures are the recorded ones."""
 
+import importlib
 import json
 import re
 from pathlib import Path
 
 import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
 
+import fastalign as fa
 from benchmarks import publish, trainer_step
+from scripts import api_reference
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -37,9 +42,33 @@ def test_links_lead_somewhere(page):
             ]
 
 
+def test_the_first_snippet_is_right_for_a_real_model():
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2}
+    config = AutoConfig.for_model("llama", vocab_size=50, num_hidden_layers=1, **sizes)
+    model, ids = AutoModelForCausalLM.from_config(config), torch.randint(50, (2, 9))
+    labels = ids.masked_fill(torch.arange(9) < 4, -100)
+    names = {"fa": fa, "labels": labels, "head": model.lm_head, "reference": -torch.ones(2)}
+    names["hidden"] = model.model(ids).last_hidden_state
+    exec(snippets(PAGES[0])[0].split("\n\n")[-1], names)
+    chosen, rejected = (-5 * model(ids[[i]], labels=labels[[i]]).loss for i in range(2))
+    wanted = -torch.nn.functional.logsigmoid(0.1 * (chosen - rejected))
+    torch.testing.assert_close(names["loss"], wanted)
+
+
+def test_the_api_reference_is_current():
+    page = api_reference.PAGE.read_text(encoding="utf-8")
+    assert page == api_reference.render(), "run python -m scripts.api_reference"
+    for path in api_reference.MODULES:
+        module = importlib.import_module(f"fastalign.{path}".rstrip("."))
+        for name in {*module.__all__} - {"signals"}:
+            entry = " ".join(re.findall(rf"### `{name}`.*?(?=\n### |\Z)", page, re.DOTALL))
+            words = set(re.findall(r"\w+", getattr(module, name).__doc__))
+            assert words - {"Args", "Returns"} <= set(re.findall(r"\w+", entry)), name
+
+
 def test_benchmark_tables_are_generated_from_the_results():
     page = publish.PAGE.read_text()
-    assert "<!-- goals -->" in page
+    assert "<!-- exact -->" in page
     assert publish.fill(page, publish.load()) == page
 
 

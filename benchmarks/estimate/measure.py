@@ -102,7 +102,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             )
             for x in STEPS
         )
-        chosen = list(dict.fromkeys(step._replace(goal=None) for step in tiny))
+        chosen = list(dict.fromkeys(tiny))
     print(f"{card.name}: {card.flops / 1e12:,.0f} TFLOP/s, {card.bytes / 1e9:,.0f} GB/s\n")
     rows = [["Tokens, H, V", "Measured, ms", "Estimate, ms", "Ratio"]]
     try:

@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 
 from benchmarks.estimate import rates, steps
-from benchmarks.estimate.rates import CARDS, H100, Card
+from benchmarks.estimate.rates import CARDS, Card
 from benchmarks.estimate.steps import STEPS, Step
 from benchmarks.estimate.timeline import Estimate
 from fastalign.backends.triton.tiles import tiling_for
@@ -22,16 +22,14 @@ def milliseconds(seconds: float) -> str:
 
 
 def times(card: Card, found: dict[Step, Estimate]) -> str:
-    rows = [[_STEP, "Tile", "Estimate, ms", "Whole logits: estimate, ms", "Ratio", "Goal, ms"]]
+    rows = [[_STEP, "Tile", "Estimate, ms", "Whole logits: estimate, ms", "Ratio"]]
     for step, ours in found.items():
         theirs = steps.whole_logits(step, card).seconds
-        goal = step.goal or 0
-        met = "met" if ours.seconds * 1e3 <= goal else "missed"
         cells = milliseconds(ours.seconds), milliseconds(theirs), f"{ours.seconds / theirs:.2f}"
         tile = steps.fastest_offer(card, step.hidden) if step.hidden else ""
         tile = tiling_for(card.architecture).paired.name if step.teacher else tile
-        rows.append([step.describe(), tile, *cells, f"{goal:g}, {met}" if goal else ""])
-    return markdown_table([row if card is H100 else row[:-1] for row in rows])
+        rows.append([step.describe(), tile, *cells])
+    return markdown_table(rows)
 
 
 def counts(found: dict[Step, Estimate]) -> str:

@@ -23,7 +23,6 @@ class Step(NamedTuple):
 
     Attributes:
         hidden: H, or 0 to start from logits.
-        goal: What the project aims for on an H100, in milliseconds.
         teacher: The H of a teacher's head. With one, the step is the forward KL to it.
     """
 
@@ -33,7 +32,6 @@ class Step(NamedTuple):
     frozen: bool = False
     cache_bytes: str | None = None
     grad_noise: float = 0.0
-    goal: float | None = None
     teacher: int = 0
 
     def describe(self) -> str:
@@ -49,14 +47,14 @@ class Step(NamedTuple):
 
 
 STEPS = (
-    Step(8192, 4096, 131_072, goal=44),
-    Step(8192, 4096, 131_072, cache_bytes="auto", goal=38),
-    Step(8192, 4096, 131_072, grad_noise=0.01, goal=22),
-    Step(8192, 4096, 131_072, frozen=True, goal=26),
-    Step(65_536, 4096, 151_936, goal=460),
-    Step(65_536, 4096, 151_936, frozen=True, goal=255),
-    Step(512, 896, 151_936, goal=1.3),
-    Step(8192, 0, 131_072, goal=2.3),
+    Step(8192, 4096, 131_072),
+    Step(8192, 4096, 131_072, cache_bytes="auto"),
+    Step(8192, 4096, 131_072, grad_noise=0.01),
+    Step(8192, 4096, 131_072, frozen=True),
+    Step(65_536, 4096, 151_936),
+    Step(65_536, 4096, 151_936, frozen=True),
+    Step(512, 896, 151_936),
+    Step(8192, 0, 131_072),
     Step(8192, 2048, 131_072, teacher=4096),
 )
 

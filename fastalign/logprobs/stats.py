@@ -121,6 +121,9 @@ def token_stats(
     """`token_logprobs`, and in the same pass the `TokenStats` fields that `outputs` names.
 
     Args:
+        logits, labels, support, **common: As in `token_logprobs`.
+        outputs: Any of "entropy", "mean_logits", "is_top1", "log_sum_sq_probs", "logsumexp" and
+            "mean_logprobs".
         detach_entropy: Says that the entropy is only logged, which saves a frozen head a matmul.
         ids: `[..., K]`, for `id_logprobs`. They line up with the labels, and are padded with −1.
         return_top_k: The K of `top_k`.

@@ -57,8 +57,8 @@ def grpo_loss(
         advantages: `[B]` or `[B, T]`.
         old_logprobs: Like `policy`, of the model that drew the samples. None means `policy` itself.
         reference: Like `policy`, for the KL term and its metric.
-        loss_type: "grpo", "bnpo", "dapo", "dr_grpo", "gspo", "luspo", "cispo", "sapo", "vespo" or
-            "gmpo". It presets the surrogate, `level` and `aggregation`.
+        loss_type: "grpo", "bnpo", "dapo", "dr_grpo", "gspo", "gspo_token", "luspo", "cispo",
+            "sapo", "vespo" or "gmpo". It presets the surrogate, `level` and `aggregation`.
         epsilon: `ρ` is clipped to `[1 − epsilon, 1 + epsilon_high]`; for "gmpo", `log ρ` to
             `[−epsilon, epsilon_high]`.
         epsilon_high: `epsilon` by default. For "cispo" it is the cap on `ρ`, 5 by default.

@@ -47,7 +47,7 @@ def compiled(case: Case, inputs: Inputs, form: str) -> Loss:
 
 
 def trl(case: Case, inputs: Inputs, _: None) -> Loss:
-    from trl.kernels import ChunkedDivergenceFunction
+    from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
 
     def loss() -> Tensor:
         hidden, weight, *teacher = _flat(inputs)

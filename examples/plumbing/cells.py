@@ -4,9 +4,8 @@ import json
 import math
 import re
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
-
-import datasets
 
 from .files import Row
 from .samples import BadRow, Text
@@ -45,11 +44,15 @@ def number(row: Row, *names: str) -> float | None:
     raise BadRow(f"{name} must be a finite number, got {row.fields[name]!r:.60}")
 
 
-def numbers(row: Row, *names: str) -> list[float] | None:
-    """A list of numbers; one alone is a list of one."""
+def numbers(row: Row, *names: str) -> list[float]:
+    """One number alone is a list of one. An API's option or reply of that name stays unused."""
     if (name := find(row, *names)) is None:
-        return None
-    cells = (replace(row, fields={name: item}) for item in _items(row, name))
+        return []
+    items = _items(row, name)
+    if any(isinstance(item, dict) or str(item).lower() in _TRUTH for item in items):
+        row.used.discard(name)
+        return []
+    cells = (replace(row, fields={name: item}) for item in items)
     return [value for cell in cells if (value := number(cell, name)) is not None]
 
 
@@ -85,22 +88,18 @@ def tools(row: Row) -> list[dict[str, Any]] | None:
 
 
 def images(row: Row) -> list[dict[str, Any]]:
-    """Each is opened once here, so that a broken one is found before training."""
+    """As `datasets.Image` stores them. The encoder opens each, and so finds a broken one."""
     name = find(row, "images", "image")
-    found = []
-    for item in _items(row, name) if name else []:
-        given = (
-            item if isinstance(item, dict) else {"bytes" if type(item) is bytes else "path": item}
-        )
-        image = {"path": given.get("path"), "bytes": given.get("bytes")}
-        try:
-            if image["bytes"] is None:
-                image["path"] = str((row.folder / image["path"]).resolve())
-            datasets.Image().decode_example(image)
-        except Exception as error:  # each of Pillow's formats has errors of its own
-            raise BadRow(f"image {len(found) + 1} of {name} cannot be read: {error}") from None
-        found.append(image)
-    return found
+    return [_image(item, row.folder) for item in _items(row, name)] if name else []
+
+
+def _image(item: Any, folder: Path) -> dict[str, Any]:
+    match item:
+        case bytes(content) | {"bytes": bytes(content)}:
+            return {"path": item.get("path") if isinstance(item, dict) else None, "bytes": content}
+        case str(path) | {"path": str(path)}:
+            return {"path": str((folder / path).absolute()), "bytes": None}
+    raise BadRow(f"an image must be a path or be embedded, got {item!r:.60}")
 
 
 def _items(row: Row, name: str) -> list[Any]:

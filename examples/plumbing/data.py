@@ -6,14 +6,15 @@ import os
 import sys
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from . import generated, layouts
+from . import layouts
 from .cells import find
 from .files import Row, read_rows
+from .generated import additions
 from .layouts import as_messages, count_images
 from .samples import BadRow, LeftOut, Plain, Sample
 from .tokens import Encoder
@@ -23,11 +24,16 @@ Item = TypeVar("Item", Sample, Group)
 
 
 def pairs(
-    args: Namespace, encoder: Encoder, *, scores: bool = True
+    args: Namespace,
+    encoder: Encoder,
+    *,
+    scores: bool = True,
+    generated: Iterable[dict[str, Any]] | None = None,
 ) -> tuple[list[Group], list[Group]]:
-    """With `scores=False`, only a `margin` column gives the two sides scores."""
+    """With `scores=False`, only a `margin` column scores the sides."""
     layout = partial(layouts.pair, scores=scores)
-    return split(read(args, args.data, layout, encoder, check=encoder.check_pair), args.held_out)
+    groups = read(args, args.data, layout, encoder, check=encoder.check_pair, generated=generated)
+    return split(groups, args.held_out)
 
 
 def demonstrations(args: Namespace, encoder: Encoder) -> tuple[list[Sample], list[Sample]]:
@@ -45,7 +51,7 @@ def scored_groups(args: Namespace, encoder: Encoder) -> tuple[list[Group], list[
     """Rows with the same prompt form one group, wherever they stand in the file."""
     groups: dict[str, Group] = {}
     for sample in flatten(read(args, args.data, layouts.scored, encoder)):
-        key = json.dumps([sample.prompt, sample.tools, list(map(_digest, sample.images))])
+        key = json.dumps([sample.prompt, sample.tools, list(map(digest, sample.images))])
         groups.setdefault(key, []).append(sample)
     return split(list(groups.values()), args.held_out)
 
@@ -58,19 +64,17 @@ def read(
     *,
     prompts_only: bool = False,
     check: Callable[..., None] | None = None,
+    generated: Iterable[dict[str, Any]] | None = None,
 ) -> list[Group]:
-    """The samples of each row of `source`, or of the generated additions."""
+    """The samples of each row of `source`, or else of `generated` or the additions."""
     encode = encoder.encode_prompt if prompts_only else encoder.encode
     groups, encoder.shortened = [], 0
     left_out: dict[str, list[str]] = {}
     unused: dict[str, None] = {}
-    for row in read_rows(source, layouts.COLUMNS, note=note) if source else generated.additions():
+    for row in _rows(source, generated):
         shortened = encoder.shortened
         try:
             samples = layouts.with_tools_and_images(row, layout(row))
-            if any(s.images for s in samples) and (prompts_only or encoder.processor is None):
-                reader = "this trainer samples from" if prompts_only else "the model reads"
-                raise SystemExit(f"{row.where}: the row has images, but {reader} only text")
             group = [encode(sample) for sample in samples]
             if check:
                 check(*group)
@@ -89,7 +93,7 @@ def read(
             }
     for reason, places in left_out.items():
         rows = "1 row" if len(places) == 1 else f"{len(places)} rows"
-        note(f"{rows} left out, from {places[0]}: {reason}")
+        note(f"{rows} left out: {reason} (first at {places[0]})")
     if not groups:
         raise SystemExit(f"{source}: no usable rows")
     if source and unused:
@@ -129,7 +133,7 @@ def without(samples: list[Sample], held_out: list[Sample]) -> list[Sample]:
 
 
 def write_pairs(path: Path, groups: list[Group]) -> None:
-    """Pairs with their tools, images, scores and reference log-probs, in a layout that `--data` reads."""
+    """Pairs with their tools, images, scores and reference log-probs, as `--data` reads them."""
     with path.open("w", encoding="utf-8") as file:
         for group in groups:
             prompt = group[0].prompt
@@ -159,10 +163,23 @@ def stack(groups: list[Group]) -> Group:
     return [group[0] for group in groups] + [group[1] for group in groups]
 
 
+def digest(image: dict[str, Any]) -> str:
+    """Of the content, so that moving or embedding an image changes no split."""
+    return hashlib.sha256(image["bytes"] or Path(image["path"]).read_bytes()).hexdigest()
+
+
 def note(message: str) -> None:
     """Print once, however many processes there are."""
     if os.environ.get("RANK", "0") == "0":
         print(message, file=sys.stderr)
+
+
+def _rows(source: str | None, generated: Iterable[dict[str, Any]] | None) -> Iterable[Row]:
+    if source:
+        return read_rows(source, layouts.COLUMNS, note=note)
+    if generated is None:
+        return additions()
+    return (Row(fields, f"generated row {number}") for number, fields in enumerate(generated, 1))
 
 
 def _prompt_key(sample: Sample) -> bytes:
@@ -173,19 +190,14 @@ def _prompt_key(sample: Sample) -> bytes:
     if isinstance(said, list):
         said = "".join(part.get("text", "") for part in said)
     images = sample.images[: count_images([first])] if count_images(turns) else sample.images
-    return hashlib.sha256("".join([said, *map(_digest, images)]).encode()).digest()
-
-
-def _digest(image: dict[str, Any]) -> str:
-    """Of the content, so that moving or embedding an image changes no split."""
-    return hashlib.sha256(image["bytes"] or Path(image["path"]).read_bytes()).hexdigest()
+    return hashlib.sha256("".join([said, *map(digest, images)]).encode()).digest()
 
 
 def _image_path(image: dict[str, Any], folder: Path) -> str:
     """An embedded image becomes a file under `folder`."""
     if image["bytes"] is None:
         return image["path"]
-    name = Path("images", _digest(image) + Path(image["path"] or "").suffix)
+    name = Path("images", digest(image) + Path(image["path"] or "").suffix)
     (folder / "images").mkdir(exist_ok=True)
     (folder / name).write_bytes(image["bytes"])
     return name.as_posix()

@@ -102,16 +102,16 @@ def _folder_rows(
             if path not in taken and held.isdisjoint(words):
                 paths.append(path)
     paths = [path for path in paths if _form(path) in _FORMS]
-    if all(path.stem == "metadata" for path in paths):  # an image folder, or text or Arrow files
+    read = set()
+    # A file named metadata describes the images beside it, and `datasets` joins them.
+    for path in paths if any(path.stem != "metadata" for path in paths) else []:
+        rows = list(_file_rows(path, columns))
+        if any(name in columns for row in rows for name in row.fields):
+            read.add(path)
+            yield from rows
+    if not read:
         yield from _dataset_rows(str(folder), str(folder), None, "train")
         read = {Path(name) for name in splits["train"]}
-    else:
-        read = set()
-        for path in paths:
-            rows = list(_file_rows(path, columns))
-            if any(name in columns for row in rows for name in row.fields):
-                read.add(path)
-                yield from rows
     pictures = PIL.Image.registered_extensions()
     if left := [path for path in found if path not in read and _form(path) not in pictures]:
         names = ", ".join(str(path.relative_to(folder)) for path in left)

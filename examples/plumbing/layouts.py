@@ -90,7 +90,7 @@ def scored(row: Row) -> list[Sample]:
         if logprobs := numbers(part, *_LOGPROBS):
             if max(logprobs) > 1e-3:  # a sampler's rounding can pass 0
                 raise BadRow(f"a log-prob cannot be positive, got {max(logprobs)}")
-            ids = numbers(part, "completion_ids") or []
+            ids = numbers(part, "completion_ids")
             if any(token < 0 or token % 1 for token in ids):
                 raise BadRow(f"completion_ids must be token ids, got {ids!r:.60}")
             sample = replace(sample, sampler_logprobs=logprobs, completion_ids=list(map(int, ids)))
@@ -169,7 +169,7 @@ def _parts(row: Row, *extras: str) -> list[Row]:
     rewards = find(row, "rewards", "scores")
     if rewards and isinstance(row.fields[rewards], list) and find(row, "completions"):
         lists = {"completion": row.use("completions"), "reward": row.use(rewards)}
-        lists |= {name: row.use(name) for name in extras if find(row, name)}
+        lists |= {name: row.use(name) for name in extras if type(row.fields.get(name)) is list}
         for name, items in lists.items():
             if not isinstance(items, list) or len(items) != len(lists["reward"]):
                 raise BadRow(f"{name} and rewards must be lists of one length")

@@ -44,6 +44,8 @@ FORMS = {
     "blank lines.jsonl": "\n" + JSONL.replace("}\n", "}\n \n\n"),
     "case.JSONL": JSONL.replace('"prompt"', '"Prompt"', 1),
     "lines.json": JSONL,
+    "array.jsonl": json.dumps(RECORDS),
+    "joined.json": "\ufeff".join(json.dumps(record, indent=2) for record in RECORDS),
     "a[1].json": "\n " + JSON,
     "a.csv": CSV,
     "blank lines.csv": "\n" + CSV.replace("-1\n", "-1\n\n,,,,\n") + "\n",
@@ -78,12 +80,50 @@ def test_parquet(tmp_path):
     assert read(tmp_path / "a.parquet") == EXPECTED
 
 
-def test_a_folder_goes_through_load_dataset(tmp_path, monkeypatch):
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
     monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
     (tmp_path / "pairs").mkdir()
-    datasets.Dataset.from_list(RECORDS).to_parquet(tmp_path / "pairs" / "train.parquet")
-    assert read(tmp_path / "pairs") == EXPECTED
+    return tmp_path / "pairs"
+
+
+def test_a_folder_of_parquet(folder):
+    datasets.Dataset.from_list(RECORDS).to_parquet(folder / "train.parquet")
+    assert read(folder) == EXPECTED
+
+
+CARD = "---\nconfigs:\n- config_name: default\n  data_files: b.csv\n---\n"
+
+
+@pytest.mark.parametrize(
+    ("files", "copies", "unread"),
+    [
+        ({"train.jsonl": JSONL, "extra.jsonl": JSONL, "more/a[1].csv": CSV}, 3, None),
+        ({"train.csv": CSV, "test.jsonl": JSONL, "stats.json": "{}"}, 1, "stats.json, test.jsonl"),
+        ({"train.csv": CSV, "test.csv": CSV, "images/train/a.png": ""}, 1, "test.csv"),
+        ({"README.md": CARD, "a.csv": CSV, "b.csv": CSV}, 1, "a.csv"),
+    ],
+)
+def test_a_folder_reads_as_its_files_do(folder, capsys, files, copies, unread):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(content, encoding="utf-8")
+    assert read(folder) == copies * EXPECTED
+    printed = capsys.readouterr().out
+    assert printed.endswith(f"no data: {unread}\n") if unread else not printed
+
+
+def test_other_forms_in_a_folder_go_through_load_dataset(folder):
+    (folder / "train.txt").write_text("Once\nupon\n")
+    assert [row.fields["text"] for row in read_rows(str(folder), {"text"})] == ["Once", "upon"]
+
+
+def test_types_may_differ_from_row_to_row(tmp_path):
+    answers = ["007", 7, 7.0, None, "2024-01-01", [1], 2**70]
+    (tmp_path / "a.jsonl").write_text("\n".join(json.dumps({"answer": a}) for a in answers))
+    rows = read_rows(str(tmp_path / "a.jsonl"), {"answer"})
+    assert [repr(row.fields.get("answer")) for row in rows] == list(map(repr, answers))
 
 
 @pytest.mark.parametrize(
@@ -124,6 +164,8 @@ def test_rows_know_their_lines(tmp_path, name, lines):
         ("a.jsonl", JSONL + "3\n", "a.jsonl:3: expected an object"),
         ("a.jsonl", '{"prompt": "a", "Prompt": "b"}', "a.jsonl:1: two fields"),
         ("a.json", JSON.replace('"When?"', "When"), "a.json:10: bad JSON"),
+        ("a.json", json.dumps([*RECORDS, 3]), "a.json, row 3: expected an object"),
+        ("a.jsonl.xz", "text, not an archive", "a.jsonl.xz: not readable"),
         ("a.json", JSON[:-2], "a.json:15: bad JSON"),
         ("a.csv", CSV + "a,b,c,1,5,0\n", "a.csv:5: 6 cells under a header of 5"),
         ("a.csv", CSV + "a,b\n", "a.csv:5: 2 cells"),

@@ -4,11 +4,15 @@ import pytest
 
 from plumbing import layouts
 from plumbing.files import Row
-from plumbing.samples import BadRow
+from plumbing.samples import BadRow, LeftOut
 
 
 def user(text):
     return {"role": "user", "content": text}
+
+
+def part(text):
+    return {"type": "text", "text": text}
 
 
 def bot(text):
@@ -24,6 +28,8 @@ SHAREGPT = [
 ]
 HH = "\n\nHuman: Q1\n\nAssistant: A1\n\nHuman: Q2\n\nAssistant:"
 GOOD, BAD = [bot("good")], [bot("bad")]
+SCORED = {"prompt": "Q", "completion": "a", "reward": 1}
+IMAGE = {"type": "image"}
 
 
 def parse(layout, fields, **options):
@@ -114,7 +120,11 @@ def test_raw_ultrafeedback_gives_its_best_and_worst():
         ({"text": HH + " good"}, [(CHAT[:1], CHAT[1:2]), (CHAT, GOOD)]),
         ({"text": "Once upon a time"}, [("", "Once upon a time")]),
         (PAIRS["strings"][0], [("Q", "good")]),
-        ({"prompt": "Q", "completion": "A", "label": False}, []),
+        ({"prompt": "Q", "completion": "A", "label": "1"}, [("Q", "A")]),
+        ({"text": "Goal!", "label": "sports"}, [("", "Goal!")]),
+        ({"prompt": "Q", "completions": ["a", "b"], "rewards": [1, 1]}, [("Q", "b")]),
+        ({"prompt": "Do", "input": "this", "output": "A"}, [("Do\n\nthis", "A")]),
+        ({"prompt": "Do it", "instruction": "Do", "input": "it", "output": "A"}, [("Do it", "A")]),
     ],
 )
 def test_demonstrations(fields, expected):
@@ -178,8 +188,83 @@ def test_scored_completions(fields):
         (layouts.question, {"question": "Q", "answer": " "}, "expected an answer"),
         (layouts.scored, {"prompt": "Q", "completion": "a"}, "its reward"),
         (layouts.scored, {"prompt": "Q", "completions": ["a"], "rewards": [1, 2]}, "one length"),
+        (layouts.scored, SCORED | {"logprobs": [-1, 0.5]}, "cannot be positive"),
+        (layouts.scored, SCORED | {"logprobs": [None, -1]}, "finite number"),
+        (layouts.scored, SCORED | {"logprobs": [-1], "completion_ids": [-3]}, "token ids"),
+        (layouts.question, {"prompt": "Q", "reward_model": {"ground_truth": [1]}}, "an answer"),
+        (layouts.prompt_only, {"prompt": [user([{"type": "audio"}])]}, "each part"),
+        (layouts.prompt_only, {"prompt": [user([IMAGE | {"url": "a.png"}])]}, "column images"),
     ],
 )
 def test_bad_rows(layout, fields, message):
     with pytest.raises(BadRow, match=message):
         parse(layout, fields)
+
+
+@pytest.mark.parametrize("label", [False, 0, 0.0, "0", " FALSE", -1])
+@pytest.mark.parametrize("fields", [{"prompt": "Q", "completion": "A"}, {"messages": CHAT}])
+def test_a_rejected_row_is_not_learnt(fields, label):
+    with pytest.raises(LeftOut, match="undesirable"):
+        parse(layouts.demonstrations, fields | {"label": label})
+
+
+@pytest.mark.parametrize(("layout", "reward"), [(layouts.pair, 3), (layouts.demonstrations, 0)])
+def test_a_tie_is_no_preference(layout, reward):
+    with pytest.raises(LeftOut):
+        parse(layout, {"prompt": "Q", "completions": ["a", "b"], "rewards": [reward, reward]})
+
+
+def test_a_margin_stands_in_for_scores():
+    def scores(fields, **options):
+        return [s.score for s in layouts.pair(Row(fields, "here"), **options)]
+
+    fields = PAIRS["strings"][0] | {"margin": 2.5}
+    both = fields | {"score_chosen": 4, "score_rejected": 3}
+    assert scores(fields) == scores(both, scores=False) == [2.5, 0]
+    assert scores(both) == [4, 3]
+
+
+def test_sharegpt_tools():
+    call = {"name": "add", "arguments": {"a": 1}}
+    said = {"human": "Q", "function_call": json.dumps(call), "observation": "2", "gpt": "good"}
+    turns = [{"from": role, "value": value} for role, value in said.items()]
+    row = Row({"conversations": turns, "tools": '[{"name": "add"}]'}, "here")
+    first, second = layouts.with_tools_and_images(row, layouts.demonstrations(row))
+    calling = bot("") | {"tool_calls": [{"type": "function", "function": call}]}
+    assert (first.completion, second.completion) == ([calling], GOOD)
+    assert second.prompt == [user("Q"), calling, {"role": "tool", "content": "2"}]
+    assert first.tools == second.tools == [{"type": "function", "function": {"name": "add"}}]
+
+
+@pytest.mark.parametrize("content", ["<image>Q", [IMAGE | {"text": None}, part("Q")]])
+def test_each_turn_gets_the_images_before_it(tmp_path, content):
+    turns = [user(content), bot([part("go"), part("od")]), user(content), *BAD]
+    row = Row({"messages": turns, "images": ["a.png", b"b"]}, "here", folder=tmp_path)
+    first, second = layouts.with_tools_and_images(row, layouts.demonstrations(row))
+    images = [{"path": str(tmp_path / "a.png"), "bytes": None}, {"path": None, "bytes": b"b"}]
+    assert (first.prompt, first.completion) == ([user([IMAGE, part("Q")])], GOOD)
+    assert (first.images, second.images) == (images[:1], images)
+
+    row = Row({"messages": turns, "image": "a.png"}, "here")
+    with pytest.raises(BadRow, match="mark 2 images, and the row has 1"):
+        layouts.with_tools_and_images(row, layouts.demonstrations(row))
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        (SCORED | {"logprobs": [-1, -2], "completion_ids": [7, 8]}, [([-1, -2], [7, 8])]),
+        (SCORED | {"old_logprobs": "[-1.5, -2]"}, [([-1.5, -2], [])]),
+        (SCORED | {"sampler_logprobs": -3}, [([-3], [])]),
+        (SCORED | {"logprobs": False, "completion_ids": [7]}, [(None, [])]),
+        (SCORED | {"logprobs": {"content": []}}, [(None, [])]),
+        ({"completions": [SCORED | {"logprobs": [-1]}, SCORED]}, [([-1], []), (None, [])]),
+        (
+            {"completions": ["a", "b"], "rewards": [1, 0], "logprobs": [[-1, -2], -3]},
+            [([-1, -2], []), ([-3], [])],
+        ),
+    ],
+)
+def test_the_samplers_logprobs(fields, expected):
+    samples = parse(layouts.scored, {"prompt": "Q", **fields})
+    assert [(s.sampler_logprobs, s.completion_ids) for s in samples] == expected

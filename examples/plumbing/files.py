@@ -82,40 +82,46 @@ def _row(record: Any, where: str, folder: Path, decimal_comma: bool = False) -> 
 def _folder_rows(
     folder: Path, columns: Collection[str], note: Callable[[str], None]
 ) -> Iterator[Row]:
-    """Each data file as it reads alone, but for those that belong to another split."""
-    base, card = glob.escape(str(folder)), folder / "README.md"
+    """Each data file as it reads alone, but for those of another split."""
     try:
-        found = [Path(name) for name in data_files.resolve_pattern("**", base)]
-        if declared := card.is_file() and DatasetCard.load(card).data.get("configs"):
-            splits = datasets.load_dataset_builder(str(folder)).config.data_files
-        else:
-            patterns = data_files.get_data_patterns(base)
-            splits = data_files.DataFilesDict.from_patterns(patterns, base)
+        found = [Path(name) for name in data_files.resolve_pattern("**", glob.escape(str(folder)))]
+        train, extra = _train_files(folder, found)
     except (OSError, ValueError) as error:
         raise SystemExit(f"{folder}: not readable as a data set: {error}") from None
-    paths = [Path(name) for name in splits.get("train", [])]
-    if not declared:
-        taken = {Path(name) for names in splits.values() for name in names}
-        held = {*data_files.SPLIT_KEYWORDS["validation"], *data_files.SPLIT_KEYWORDS["test"]}
-        for path in found:
-            words = re.findall("[a-z]+", str(path.relative_to(folder)).lower())
-            if path not in taken and held.isdisjoint(words):
-                paths.append(path)
-    paths = [path for path in paths if _form(path) in _FORMS]
-    read = set()
+    paths, read = [path for path in train + extra if _form(path) in _FORMS], set()
     # A file named metadata describes the images beside it, and `datasets` joins them.
     for path in paths if any(path.stem != "metadata" for path in paths) else []:
-        rows = list(_file_rows(path, columns))
-        if any(name in columns for row in rows for name in row.fields):
+        try:
+            rows = list(_file_rows(path, columns))
+        except SystemExit as error:
+            if path in train:
+                raise
+            note(str(error))
+            continue
+        if not rows or any(name in columns for row in rows for name in row.fields):
             read.add(path)
             yield from rows
     if not read:
         yield from _dataset_rows(str(folder), str(folder), None, "train")
-        read = {Path(name) for name in splits["train"]}
+        read = set(train)
     pictures = PIL.Image.registered_extensions()
     if left := [path for path in found if path not in read and _form(path) not in pictures]:
         names = ", ".join(str(path.relative_to(folder)) for path in left)
         note(f"{folder}: not read, being of another split or no data: {names}")
+
+
+def _train_files(folder: Path, found: list[Path]) -> tuple[list[Path], list[Path]]:
+    """The files that `datasets` takes for the train split, and those that belong to no split."""
+    base, card = glob.escape(str(folder)), folder / "README.md"
+    if card.is_file() and DatasetCard.load(card).data.get("configs"):
+        splits = datasets.load_dataset_builder(str(folder)).config.data_files
+        return list(map(Path, splits.get("train", []))), []
+    splits = data_files.DataFilesDict.from_patterns(data_files.get_data_patterns(base), base)
+    taken = {Path(name) for names in splits.values() for name in names}
+    held = {*data_files.SPLIT_KEYWORDS["validation"], *data_files.SPLIT_KEYWORDS["test"]}
+    words = {path: re.findall("[a-z]+", str(path.relative_to(folder)).lower()) for path in found}
+    extra = [path for path in found if path not in taken and held.isdisjoint(words[path])]
+    return list(map(Path, splits.get("train", []))), extra
 
 
 def _dataset_rows(source: str, name: str, config: str | None, split: str) -> Iterator[Row]:
@@ -151,7 +157,7 @@ def _file_rows(path: Path, columns: Collection[str]) -> Iterator[Row]:
     if _form(path) in (".csv", ".tsv"):
         yield from _csv_rows(path, _text(path).readlines(), columns)
     elif _form(path) != ".parquet":
-        yield from _json_rows(path, _text(path).read().lstrip("\ufeff"))
+        yield from _json_rows(path, _text(path).read())
     else:
         try:
             table = datasets.IterableDataset.from_parquet(glob.escape(str(path)))
@@ -177,13 +183,13 @@ def _json_rows(path: Path, text: str) -> Iterator[Row]:
     """Objects one after another, or in one array: people mix up .json and .jsonl."""
     decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
     try:
-        if array := text.lstrip().startswith("["):
-            records = json.loads(text)
+        if array := re.match(r"[\s\ufeff]*\[", text):
+            records = json.loads(array[0].replace("\ufeff", "") + text[array.end() :])
             if "\n" not in text.strip():
                 for number, record in enumerate(records, 1):
                     yield _row(record, f"{path}, row {number}", path.parent)
                 return
-            text, end = text.rstrip()[:-1], text.index("[") + 1
+            text, end = text.rstrip()[:-1], array.end()
         # `raw_decode` is `json.loads` that also tells where a row ends, and so the next one's line.
         while value := _JSON_VALUE.search(text, end):
             line, start = line + text.count("\n", start, value.start()), value.start()

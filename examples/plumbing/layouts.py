@@ -174,8 +174,8 @@ def _parts(row: Row, *extras: str) -> list[Row]:
             if not isinstance(items, list) or len(items) != len(lists["reward"]):
                 raise BadRow(f"{name} and rewards must be lists of one length")
         entries = [dict(zip(lists, e, strict=True)) for e in zip(*lists.values(), strict=True)]
-    elif isinstance(row.fields.get("completions"), list):
-        entries = row.use("completions")
+    elif "completions" in row.fields:
+        entries = row.use("completions") if isinstance(row.fields["completions"], list) else []
     else:
         entries = [row.use(name) for name, value in row.fields.items() if _nested(row, value)]
     return [part for entry in entries if (part := _nested(row, entry))] or [row]

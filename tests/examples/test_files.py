@@ -102,6 +102,8 @@ CARD = "---\nconfigs:\n- config_name: default\n  data_files: b.csv\n---\n"
         ({"train.jsonl": JSONL, "extra.jsonl": JSONL, "more/a[1].csv": CSV}, 3, None),
         ({"train.csv": CSV, "test.jsonl": JSONL, "stats.json": "{}"}, 1, "stats.json, test.jsonl"),
         ({"train.csv": CSV, "test.csv": CSV, "images/train/a.png": ""}, 1, "test.csv"),
+        ({"train.jsonl": JSONL, "results.csv": "a,b\n1,2\n"}, 1, "results.csv"),
+        ({"train.jsonl": ""}, 0, None),
         ({"README.md": CARD, "a.csv": CSV, "b.csv": CSV}, 1, "a.csv"),
     ],
 )

@@ -31,7 +31,7 @@ REFERENCE_FREE: dict[str, Callable[..., fa.LossOutput]] = {
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
     encoder = Encoder(args)
-    train, held_out = data.pairs(args, encoder, generated=pictures.parts() if args.pictures else None)
+    train, held_out = (pictures if args.pictures else data).pairs(args, encoder)
     policy = Policy(args, encoder)
     shown = ("loss", "rewards/accuracies", "rewards/margins", "logps/accuracies")
     trainer = Trainer(args, policy, shown)

@@ -3,7 +3,8 @@
 import contextlib
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import jinja2
@@ -21,13 +22,14 @@ _FALLBACK = (
     "{{ 'Assistant:\n' if add_generation_prompt }}"
 )
 _PROBE = "fastalignprobe"  # stands in for a text, to see what a template writes around it
+_ASKED = {"role": "user", "content": _PROBE}
 
 
 class Chat:
     """The template of `owner`, which is a tokenizer or a vision-language model's processor.
 
-    Prompts are in the model's own template. Replies are in TRL's training version of it, where
-    there is one: that keeps their reasoning and ends each turn.
+    Prompts are always in the model's own template. TRL's training version of it writes the replies
+    that call tools, that have several turns, or that the model's own would leave open.
     """
 
     def __init__(self, owner: Any, stop_ids: list[int]) -> None:
@@ -38,16 +40,33 @@ class Chat:
                 self.training = templates.get_training_chat_template(
                     owner, require_prefix_preservation=False
                 )
-        self.header, end = "", None
+        self.header, self.ends_turns, found = "", False, set(stop_ids)
         with contextlib.suppress(BadRow, jinja2.TemplateError, TypeError):
-            prompt = self.render([{"role": "user", "content": _PROBE}], None, self.own, reply=True)
-            self.header, _, cue = prompt.partition(_PROBE)
-            end = templates.get_chat_template_end_of_turn_token_id(owner, self.training)
-            if end is not None and cue.rstrip().endswith(self.tokenizer.decode(end)):
-                # This template always opens another turn. What ends the user's ends the reply.
-                end = self.tokenizer.encode(cue, add_special_tokens=False)[0]
-        self.stop_ids = sorted({*stop_ids, end} if end is not None else set(stop_ids))
+            self.header, _, cue = self.render([_ASKED], None, self.own, True).partition(_PROBE)
+            own, other = (self._end(template, cue) for template in (self.own, self.training))
+            self.ends_turns = bool(own)
+            found.update(own, other)
+            if other:
+                found.update(self._end_of_call())
+        self.stop_ids = sorted(found)
         self.stops = [self.tokenizer.decode(i) for i in self.stop_ids if i < len(self.tokenizer)]
+
+    def _end(self, template: str | None, cue: str) -> list[int]:
+        """The token that ends a reply, if there is one. `cue` is what follows the user's text."""
+        end = templates.get_chat_template_end_of_turn_token_id(self.owner, template)
+        if end is not None and cue.rstrip().endswith(self.tokenizer.decode(end)):
+            # This template always opens another turn. What ends the user's ends the reply.
+            return self.tokenizer.encode(cue, add_special_tokens=False)[:1]
+        return [] if end is None else [end]
+
+    def _end_of_call(self) -> set[int]:
+        """Some templates hand over to a tool with another token."""
+        function = {"name": "probetool", "arguments": {}}
+        call = {"type": "function", "id": "123456789", "function": function}
+        turns = [_ASKED, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        text = self.render(turns, None, self.training, False).rstrip()
+        last = self.tokenizer.encode(text, add_special_tokens=False)[-1]
+        return {last} & set(self.tokenizer.added_tokens_decoder) if "probetool" in text else set()
 
     def render(self, turns: Messages, tools: Tools, template: str | None, reply: bool) -> str:
         """With `reply`, the text ends where the assistant is to go on."""
@@ -79,15 +98,17 @@ class Chat:
 
     def reply(self, turns: Messages, reply: Messages, tools: Tools) -> Iterator[tuple[str, bool]]:
         """The pieces of text that follow the prompt, and whether the assistant writes each."""
+        ordinary = self.ends_turns and len(reply) == 1 and "tool_calls" not in reply[0]
+        render = partial(self.render, tools=tools, template=self.own if ordinary else self.training)
         said = ""
         for i in (i for i, turn in enumerate(reply) if turn["role"] == "assistant"):
-            opened = self.render(turns + reply[:i], tools, self.training, reply=True)
+            opened = render(turns + reply[:i], reply=True)
             if said and not opened.startswith(said):
                 raise BadRow("the chat template rewrites a reply's turn once another follows it")
             if said:
                 _warn_of_lost_turns(opened, reply[:i])
                 yield opened[len(said) :], False
-            head, body = self._turn(turns + reply[:i], reply[i], tools, opened)
+            head, body = _divide(partial(render, reply=False), turns + reply[: i + 1], opened)
             ends = [body.rfind(stop) + len(stop) for stop in self.stops if stop in body]
             body = body[: max(ends)] if ends else body.rstrip()
             if not _holds(body, reply[i]["content"]):
@@ -99,24 +120,23 @@ class Chat:
             said = head + body
             yield body if ends else body + self.tokenizer.eos_token, True
 
-    def _turn(
-        self, before: Messages, turn: dict[str, Any], tools: Tools, opened: str
-    ) -> tuple[str, str]:
-        """The conversation up to `turn`, divided where the assistant starts to write it."""
-        closed = self.render([*before, turn], tools, self.training, reply=False)
-        if closed.startswith(opened) and _holds(closed[len(opened) :], turn["content"]):
-            return opened, closed[len(opened) :]
-        frame = self.render([*before, {**turn, "content": _PROBE}], tools, self.training, False)
-        # Some templates write the conversation otherwise once it has a reply. The assistant's
-        # part then starts at its text, or where it closes a thought that the prompt has opened.
-        lead = " " if opened.rstrip().endswith("</think>") else r" |</think>\s*"
-        bare = re.sub(rf"({lead})\Z", "", frame.partition(_PROBE)[0])
-        if not _holds(closed[len(bare) :], turn["content"]):
-            closed = frame.replace(_PROBE, turn["content"])
-        for head in (opened, opened.rstrip(), bare):
-            if closed.startswith(head):
-                return head, closed[len(head) :]
-        raise BadRow("the chat template writes this reply after another prompt than it samples from")
+
+def _divide(render: Callable[[Messages], str], turns: Messages, opened: str) -> tuple[str, str]:
+    """The text of `turns`, divided where the assistant starts to write the last one."""
+    closed, content = render(turns), turns[-1]["content"]
+    if closed.startswith(opened) and _holds(closed[len(opened) :], content):
+        return opened, closed[len(opened) :]
+    frame = render([*turns[:-1], {**turns[-1], "content": _PROBE}])
+    # Some templates write the conversation otherwise once it has a reply. The assistant's part
+    # then starts at its text, or where it closes a thought that the prompt has opened.
+    lead = " " if opened.rstrip().endswith("</think>") else r" |</think>\s*"
+    bare = re.sub(rf"({lead})\Z", "", frame.partition(_PROBE)[0])
+    if not _holds(closed[len(bare) :], content):
+        closed = frame.replace(_PROBE, content)
+    for head in (opened, opened.rstrip(), bare):
+        if closed.startswith(head):
+            return head, closed[len(head) :]
+    raise BadRow("the chat template writes this reply after another prompt than it samples from")
 
 
 def _names(functions: Tools) -> str:

@@ -2,15 +2,18 @@
 
 import contextlib
 import itertools
+import json
 import sys
 import warnings
 from argparse import Namespace
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
+from transformers.utils import find_adapter_config_file, has_file
 from trl.data_utils import common_prefix_length
 
 from .batches import IGNORE, Batch, collate, completion_mask, count_tokens
@@ -31,7 +34,10 @@ class Encoder:
     def __init__(self, args: Namespace, model: str | None = None, *, whole: bool = False) -> None:
         self.args, self.whole, self.name = args, whole, model or args.model
         try:
-            self.tokenizer = tokenizer = transformers.AutoTokenizer.from_pretrained(self.name)
+            self.base = _base(self.name)
+            saved = self.base != self.name and has_file(self.name, "tokenizer_config.json")
+            source = self.name if saved else self.base
+            self.tokenizer = tokenizer = transformers.AutoTokenizer.from_pretrained(source)
         except (OSError, ValueError) as error:
             raise SystemExit(f"{self.name}: not a model's folder or Hub name: {error}") from None
         if tokenizer.eos_token is None:
@@ -40,9 +46,9 @@ class Encoder:
             tokenizer.pad_token = tokenizer.eos_token
         config, listed = transformers.PretrainedConfig(), None
         with contextlib.suppress(OSError, ValueError):
-            config = transformers.AutoConfig.from_pretrained(self.name)
+            config = transformers.AutoConfig.from_pretrained(self.base)
         with contextlib.suppress(OSError):
-            listed = transformers.GenerationConfig.from_pretrained(self.name).eos_token_id
+            listed = transformers.GenerationConfig.from_pretrained(self.base).eos_token_id
         listed = [listed] if isinstance(listed, int) else listed or []
         self.chat = Chat(tokenizer, [tokenizer.eos_token_id, *listed])
         self.stop_ids = self.chat.stop_ids  # the ends of a turn
@@ -201,7 +207,14 @@ class Encoder:
             raise BadRow("images need a prompt that goes through the model's own chat template")
 
     def _load_processor(self) -> None:
-        self.vision = Vision(self.name, getattr(self.args, "image_size", None))
+        self.vision = Vision(self.base, getattr(self.args, "image_size", None))
         self.processor = self.vision.processor
         self.image_chat = Chat(self.processor, self.stop_ids)
         self.stop_ids = self.image_chat.stop_ids
+
+
+def _base(name: str) -> str:
+    """The model under an adapter, or else `name` itself."""
+    if file := find_adapter_config_file(name):
+        return str(json.loads(Path(file).read_text(encoding="utf-8"))["base_model_name_or_path"])
+    return name

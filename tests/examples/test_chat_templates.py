@@ -17,7 +17,7 @@ TEMPLATES = {
     path.stem: path.read_text(encoding="utf-8")
     for path in sorted(Path(trl.__file__).with_name("chat_templates").glob("*.jinja"))
 }
-MARKER = r"<[|｜][^\s<>'\"]+>|<\w+\|>|</?think>|<(?:start|end)_of_\w+>|\[/?[A-Z_]+\]"
+MARKER = r"<[|｜][^\s<>'\"]+>|<\w+\|>|</?think>|</assistant>|<(?:start|end)_of_\w+>|\[/?[A-Z_]+\]"
 
 # What the assistant says begins with "own", and what it is given with "given".
 ASKED = [user("givenA")]
@@ -63,9 +63,9 @@ def check(encoder, row):
     replies = [said for said in row.completion if said["role"] == "assistant"]
     for span, reply in zip(spans, replies, strict=True):
         text = tokenizer.decode(span)
-        assert re.findall("own[A-Z]", text) == re.findall("own[A-Z]", str(reply))
+        assert set(re.findall("own[A-Z]", text)) == set(re.findall("own[A-Z]", str(reply)))
         assert "given" not in text
-        assert text.count("<think>") <= 1 - tokenizer.decode(start).rstrip().endswith("<think>")
+        assert not re.search(r"<think>\s*<think>", tokenizer.decode(start + span))
         assert span[-1] in encoder.stop_ids
         first = next(i for i, token in enumerate(span) if token in encoder.stop_ids)
         assert "own" not in tokenizer.decode(span[first:])

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+from unittest import mock
 
 import pytest
 import torch
@@ -51,6 +52,33 @@ def assert_same_run(run, other, names=("loss", "grad_norm"), exact=False):
     if exact:
         weights, others = (load_file(path / "model" / "model.safetensors") for path in (run, other))
         torch.testing.assert_close(weights, others, rtol=0, atol=0)
+
+
+def assert_same_metrics(run, expected, ignore="no such name"):
+    """Every metric of `expected`, which is a run or its rows."""
+    rows = expected if isinstance(expected, list) else metrics(expected)
+    for found, row in zip(metrics(run), rows, strict=True):
+        row = {name: value for name, value in row.items() if row["step"] or ignore not in name}
+        assert {name: found.get(name) for name in row} == pytest.approx(row, rel=1e-4, abs=1e-5), run
+
+
+def stopping_at(step):
+    """A context in which a run dies as `step` begins."""
+    from plumbing.trainer import Trainer
+
+    batch = Trainer._batch
+
+    def stop(self, items, number):
+        if number == step:
+            raise KeyboardInterrupt
+        return batch(self, items, number)
+
+    return mock.patch.object(Trainer, "_batch", stop)
+
+
+def length(completions, **_):
+    """A reward that a random model can earn."""
+    return [len(set(str(completion))) / 8 for completion in completions]
 
 
 def small_run(model, data):

@@ -4,7 +4,8 @@ import pytest
 import torch
 import transformers
 
-from .runs import assert_same_run, curve
+from .conftest import TEMPLATE, save_tiny_model
+from .runs import PAIRS, assert_same_run, curve, write_rows
 
 
 def test_sft_learns_however_the_batch_is_cut(train):
@@ -66,3 +67,28 @@ def test_sft_then_a_reward_model_then_dpo(train):
 def test_a_language_model_is_no_reward_model(train, tiny_model):
     with pytest.raises(SystemExit, match="not a reward model"):
         train("dpo", "--reward-model", tiny_model)
+
+
+@pytest.mark.parametrize("pad", [None, 2])
+def test_a_reward_model_scores_as_its_own_forward(train, tmp_path, pad):
+    """Its tokenizer has no pad token, its texts end in the EOS, and the policy cuts the replies."""
+    judge = save_tiny_model(tmp_path / "judge", template=TEMPLATE.replace("</s>\n", "</s>"))
+    kind = transformers.AutoModelForSequenceClassification
+    model = kind.from_pretrained(judge, num_labels=1, pad_token_id=pad)
+    model.save_pretrained(judge)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(judge)
+    run = train("dpo", "--reward-model", judge, "--max-completion-tokens", 3, "--steps", 1)
+    for row in map(json.loads, (run / "pairs.jsonl").read_text().splitlines()):
+        chat = [
+            {"role": "user", "content": row["prompt"]},
+            {"role": "assistant", "content": row["rejected"]},
+        ]
+        score = model(**tokenizer.apply_chat_template(chat, return_tensors="pt")).logits.item()
+        assert row["score_rejected"] == pytest.approx(score, abs=1e-5)
+
+
+def test_a_margin_column_is_what_the_winner_must_win_by(train, tmp_path):
+    row = {name: PAIRS[0][name] for name in ("prompt", "chosen", "rejected")} | {"margin": 3}
+    run = train("reward", "--data", write_rows(tmp_path / "a.jsonl", [row]), "--center", 0)
+    gap = torch.tensor(curve(run, "margin"))
+    assert curve(run, "loss") == pytest.approx((3 - gap).exp().log1p().tolist(), rel=1e-5)

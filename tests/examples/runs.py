@@ -58,8 +58,10 @@ def assert_same_metrics(run, expected, ignore="no such name"):
     """Every metric of `expected`, which is a run or its rows."""
     rows = expected if isinstance(expected, list) else metrics(expected)
     for found, row in zip(metrics(run), rows, strict=True):
-        row = {name: value for name, value in row.items() if row["step"] or ignore not in name}
-        assert {name: found.get(name) for name in row} == pytest.approx(row, rel=1e-4, abs=1e-5), run
+        for name, value in row.items():
+            if row["step"] or ignore not in name:
+                where = f"{run.name}, step {row['step']}: {name} is {found[name]}, not {value}"
+                assert found[name] == pytest.approx(value, rel=1e-4, abs=1e-5), where
 
 
 def stopping_at(step):

@@ -109,8 +109,7 @@ def store_top_k(trainer: Trainer, teacher: Policy, samples: list[Sample]) -> Non
         with teacher.autocast():
             top = hf.token_stats(teacher.network, outputs=(), return_top_k=k, **inputs).top_k
         ids, logprobs = top.ids.flatten(0, 1).int().cpu(), top.logprobs.flatten(0, 1).cpu()
-        ends = batch.starts.cpu() + torch.tensor([sample.length for sample in piece])
-        places = [torch.arange(e - len(s.completion_ids), e) for e, s in zip(ends, piece, strict=True)]
+        places = (row[row > 0] for row in batch.index.cpu())
         return [fa.TopK(ids[place], logprobs[place]) for place in places]
 
     def in_pieces(many: list[Sample]) -> list[Any]:
@@ -154,7 +153,7 @@ def read_top_k(args: Namespace, path: str | Path, samples: list[Sample]) -> None
 def key(sample: Sample) -> str:
     """Of all that the teacher read, so that the rows' order and the split do not matter."""
     read = [sample.prompt_ids, sample.completion_ids, sample.learned]
-    return hashlib.sha256(repr([*read, *map(data.digest, sample.images)]).encode()).hexdigest()
+    return hashlib.sha256(repr([*read, *map(data._digest, sample.images)]).encode()).hexdigest()
 
 
 def parse(argv: list[str] | None) -> Namespace:

@@ -67,7 +67,9 @@ def from_file(args: Namespace) -> None:
     def evaluate(groups: list[Group]) -> None:
         samples = data.flatten(groups)
         nlls = -policy.logprobs(samples).sum(1).cpu() / completion_mask(samples).sum(1).clamp(min=1)
-        for nll, rewards in zip(nlls.split(list(map(len, groups))), map(scores, groups), strict=True):
+        for nll, rewards in zip(
+            nlls.split(list(map(len, groups))), map(scores, groups), strict=True
+        ):
             trainer.log({"nll": (nll * reward_weights(args, rewards)).mean()})
             if (better := rewards[:, None] > rewards).any():
                 likelier = (nll[:, None] < nll)[better].float()

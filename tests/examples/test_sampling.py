@@ -67,7 +67,9 @@ def test_supports_and_log_probs_are_those_of_transformers_filters(start, top_k, 
 def test_top_p_alone_keeps_a_bounded_number_of_ids(start, monkeypatch):
     monkeypatch.setattr(sampling, "MAX_NUCLEUS", 7)
     policy, prompts = start("--top-p", 0.99, "--temperature", 50)
-    assert {len(ids) for sample in sampling.sample(policy, prompts) for ids in sample.support} == {7}
+    assert {len(ids) for sample in sampling.sample(policy, prompts) for ids in sample.support} == {
+        7
+    }
 
 
 @pytest.mark.parametrize("options", [(), ("--lora", 2)])

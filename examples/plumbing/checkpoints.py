@@ -15,7 +15,7 @@ import torch
 from accelerate.utils import gather_object
 from torch.distributed.checkpoint import CheckpointException
 
-from .data import _digest, flatten, note, samples_of
+from .data import digest, flatten, note, samples_of
 from .models import Model
 from .run import FORMAT, MODELS, Run
 
@@ -147,7 +147,7 @@ def _checksums(args: Namespace, train: list[Any], held_out: list[Any]) -> dict[s
     if getattr(args, "reward", None):
         fields.append("row")  # a user's reward function may read any column
     beside = [
-        [*(getattr(s, field) for field in fields), *map(_digest, s.images)] for s in samples + held
+        [*(getattr(s, field) for field in fields), *map(digest, s.images)] for s in samples + held
     ]
     parts = {
         "data": repr([(s.prompt_ids, s.completion_ids) for s in samples]),

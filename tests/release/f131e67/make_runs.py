@@ -18,7 +18,7 @@ RUNS = {
     "dpo_lora": "dpo --lora 2",
     "sft": "sft --packed",
     "reward_lora": "reward --lora 2",
-    "ppo": "ppo --sft-weight 1",
+    "ppo": "ppo --sft-weight 1 --batch-size 8",
     "is_reshape": "is_reshape --online --buffer-size 6 --group-size 2 --replays 2",
 }
 SHARED = "--model model --data data.jsonl --steps 5 --batch-size 4 --lr 3e-3 --precision fp32"
@@ -39,7 +39,8 @@ def main(release):
     shutil.rmtree(folder, ignore_errors=True)
     folder.mkdir()
     os.chdir(folder)
-    runs.write_rows(Path("data.jsonl"), runs.PAIRS)
+    # The answers are words: which number a random model's noise "answers" is up to the verifier.
+    runs.write_rows(Path("data.jsonl"), [row | {"answer": "yes"} for row in runs.PAIRS])
     conftest.save_tiny_model("model")
     sizes = {"hidden_size": 8, "intermediate_size": 8, "head_dim": 4}  # to keep the files small
     config = transformers.AutoConfig.from_pretrained("model", **sizes)
@@ -56,7 +57,7 @@ def main(release):
 
     curves = {}
     for name, command in RUNS.items():
-        command = [*command.split(), *SHARED.split()]
+        command = [command.split()[0], *SHARED.split(), *command.split()[1:]]
         command += [] if command[0] == "reward" else ["--backend", "torch"]
         runs.main(*command, "--output", "unbroken")
         curves[name] = runs.metrics(Path("unbroken"))

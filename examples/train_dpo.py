@@ -31,7 +31,7 @@ REFERENCE_FREE: dict[str, Callable[..., fa.LossOutput]] = {
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
     encoder = Encoder(args)
-    train, held_out = (pictures if args.pictures else data).pairs(args, encoder)
+    train, held_out = data.pairs(args, encoder, generated=pictures.rows() if args.pictures else None)
     policy = Policy(args, encoder)
     shown = ("loss", "rewards/accuracies", "rewards/margins", "logps/accuracies")
     trainer = Trainer(args, policy, shown)
@@ -115,7 +115,7 @@ def parse(argv: list[str] | None) -> Namespace:
     options.add_argument("--pictures", action="store_true", help="train SmolVLM on drawn pictures")
     if options.parse_args(argv).pictures:
         options.set_defaults(model=pictures.MODEL, image_size=pictures.EDGE)
-        options.lr = 3e-5
+        options.lr = 5e-5
     args = options.parse(argv)
     if args.pictures:
         options.refuse(args, "with --pictures", "data")

@@ -7,33 +7,20 @@ scores the less, the farther its bin is from the right one, so the margins are 1
 import io
 import itertools
 import random
-import tempfile
-from argparse import Namespace
 from collections.abc import Iterator
 from typing import Any
 
-import pyarrow.parquet
 from PIL import Image, ImageDraw
 
-from . import data
-from .tokens import Encoder
-
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-EDGE = 256
+EDGE, ROUNDS = 128, 32
 _COLOURS = ((210, 40, 40), (230, 200, 40), (40, 160, 60), (40, 80, 210))
 
 
-def pairs(args: Namespace, encoder: Encoder) -> tuple[list[data.Group], list[data.Group]]:
-    with tempfile.TemporaryDirectory() as folder:
-        path = f"{folder}/pictures.parquet"
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(list(rows())), path)
-        return data.pairs(Namespace(**vars(args) | {"data": path}), encoder)
-
-
-def rows(rounds: int = 32) -> Iterator[dict[str, Any]]:
+def rows() -> Iterator[dict[str, Any]]:
     """In each round, every bin is chosen over every other once."""
     rng = random.Random(0)
-    for right, wrong in rounds * list(itertools.permutations(range(len(_COLOURS)), 2)):
+    for right, wrong in ROUNDS * list(itertools.permutations(range(len(_COLOURS)), 2)):
         yield {
             "images": [{"bytes": _draw(_COLOURS[right], rng), "path": None}],
             "prompt": "Which bin does this part go in?",

@@ -9,6 +9,7 @@ import tokenizers
 import transformers
 import trl
 
+from plumbing.chat import Chat
 from plumbing.samples import BadRow, Sample
 
 from .test_tokens import CALL, TOOLS, bot, encoder_for, turn, user
@@ -18,6 +19,11 @@ TEMPLATES = {
     for path in sorted(Path(trl.__file__).with_name("chat_templates").glob("*.jinja"))
 }
 MARKER = r"<[|｜][^\s<>'\"]+>|<\w+\|>|</?think>|</assistant>|<(?:start|end)_of_\w+>|\[/?[A-Z_]+\]"
+PARTS_ONLY = "idefics[23]|llava_next|smolvlm"  # these take only a processor's lists of parts
+WITHOUT_TOOLS = (
+    "cohere.*|deepseek_r1.*|deepseekv3_v3|gemma3?|gemma4_v6|idefics.|lfm2(_v3)?|llama3(_1_v2)?"
+    "|llava_next|mistral(_v.)?|olmo3_think.*|phi.*|qwen2(_base|_5_vl)?|smol.*"
+)
 
 # What the assistant says begins with "own", and what it is given with "given".
 ASKED = [user("givenA")]
@@ -51,10 +57,11 @@ def folder(tmp_path_factory):
     return path
 
 
-def check(encoder, row):
+def check(encoder, owner, row):
     tokenizer, sample = encoder.tokenizer, encoder.encode(row)
-    options = {"tools": row.tools, "return_dict": False}
-    start = tokenizer.apply_chat_template(row.prompt, add_generation_prompt=True, **options)
+    prompt = row.prompt if owner is tokenizer else trl.prepare_multimodal_messages(row.prompt)
+    options = {"tools": row.tools, "add_generation_prompt": True, "tokenize": False}
+    start = tokenizer.encode(owner.apply_chat_template(prompt, **options))
     assert sample.prompt_ids == encoder.encode_prompt(row).prompt_ids == start
 
     learned = sample.learned or [True] * len(sample.completion_ids)
@@ -69,7 +76,18 @@ def check(encoder, row):
         assert span[-1] in encoder.stop_ids
         first = next(i for i, token in enumerate(span) if token in encoder.stop_ids)
         assert "own" not in tokenizer.decode(span[first:])
-    return sample
+    if sample.learned:
+        assert tokenizer.decode(sample.completion_ids).count("givenT") == 1
+
+
+def expected_refusal(name, kind):
+    """The cause, from what the template is known to lack."""
+    name = name.removesuffix("_training")
+    if kind == "history" and name in ("gemma", "mistral_v3"):
+        return "System role not supported|roles must alternate"
+    if kind == "tool" and re.fullmatch(WITHOUT_TOOLS, name):
+        return "drops the tool calls|content must be non-empty"
+    return None
 
 
 @pytest.mark.filterwarnings("ignore:the chat template drops")
@@ -77,8 +95,17 @@ def check(encoder, row):
 def test_a_template_is_right_or_refused(folder, name):
     (folder / "chat_template.jinja").write_text(TEMPLATES[name], encoding="utf-8")
     encoder = encoder_for(str(folder), max_prompt_tokens=9999, max_completion_tokens=999)
+    owner = encoder.tokenizer
+    if re.fullmatch(PARTS_ONLY, name.removesuffix("_training")):
+        pixels = transformers.Idefics3ImageProcessorPil()
+        owner = transformers.Idefics3Processor(pixels, owner, chat_template=TEMPLATES[name])
+        with pytest.raises(BadRow, match="chat template"):
+            encoder.encode(ROWS["reply"])
+        encoder.chat = Chat(owner, encoder.stop_ids)
+        encoder.stop_ids = encoder.chat.stop_ids
     for kind, row in ROWS.items():
-        try:
-            check(encoder, row)
-        except BadRow as error:
-            assert "chat template" in str(error)
+        if cause := expected_refusal(name, kind):
+            with pytest.raises(BadRow, match=cause):
+                encoder.encode(row)
+        else:
+            check(encoder, owner, row)

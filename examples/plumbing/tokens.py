@@ -54,6 +54,8 @@ class Encoder:
         self.stop_ids = self.chat.stop_ids  # the ends of a turn
         self.pad_id, self.room, self.shortened = tokenizer.pad_token_id, None, 0
         self.sees = config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        if getattr(args, "image_size", None) and not (self.sees or model):
+            raise SystemExit(f"--image-size has no effect with {self.name}, which reads only text")
         self.processor: Any = None  # a vision-language model's, once it is needed
         if self.sees and config.model_type not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
             self._load_processor()

@@ -19,13 +19,15 @@ from .runs import assert_same_run, curve, main, write_rows
 from .test_tokens import bot, encoder_for, user
 
 TEMPLATE = (
-    "{% for m in messages %}{{ '<s>' + m.role + '\n' }}{% for part in m.content %}"
-    "{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}{{ '</s>\n' }}{% endfor %}"
+    "{% for m in messages %}{{ '<s>' + m.role + '\n' }}"
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}{% endif %}"
+    "{{ '</s>\n' }}{% endfor %}"
     "{{ '<s>assistant\n' if add_generation_prompt }}"
 )
 
 
-def save_vision_model(path, family, template=TEMPLATE):
+def save_vision_model(path, family):
     """Idefics 3 is SmolVLM's family. Gemma 3 is also a causal LM, and has per-token inputs."""
     save_tiny_model(path)
     marks = {"boi_token": "<image>", "image_token": "<soft>", "eoi_token": "</image>"}
@@ -39,12 +41,12 @@ def save_vision_model(path, family, template=TEMPLATE):
     options = {"vision_config": {**sizes, "image_size": 16, "patch_size": 4}, "text_config": text}
     if family == "gemma3":
         pixels = transformers.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
-        processor = transformers.Gemma3Processor(pixels, tokenizer, template, image_seq_length=4)
+        processor = transformers.Gemma3Processor(pixels, tokenizer, TEMPLATE, image_seq_length=4)
         options |= {"mm_tokens_per_image": 4, "image_token_index": tokenizer.image_token_id}
     else:
         edges = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
         pixels = transformers.Idefics3ImageProcessorPil(**edges)
-        processor = transformers.Idefics3Processor(pixels, tokenizer, 4, template)
+        processor = transformers.Idefics3Processor(pixels, tokenizer, 4, TEMPLATE)
         options |= {"scale_factor": 2, "image_token_id": processor.image_token_id}
     processor.save_pretrained(path)
     torch.manual_seed(0)
@@ -110,10 +112,10 @@ def test_the_loss_is_mm_dpo_on_the_models_own_logprobs(dpo, models, rows, tmp_pa
     before, after = own(models[family]), own(once / "model")
     beta = 0.1 * (1.5 - 0.5 * torch.exp(-0.5 * torch.arange(4)))
     gap = after[0] - after[1] - before[0] + before[1]
-    loss = -torch.nn.functional.logsigmoid(beta * gap).mean()
+    loss = -torch.nn.functional.logsigmoid(beta * gap).mean().item()
     assert loss < 0.68
     assert curve(twice, "loss") == pytest.approx([math.log(2), loss], rel=1e-4)
-    assert curve(twice, "logps/chosen")[0] == pytest.approx(before[0].mean(), rel=1e-5)
+    assert curve(twice, "logps/chosen")[0] == pytest.approx(before[0].mean().item(), rel=1e-5)
     likelier = [(chosen > rejected).float().mean() for chosen, rejected in (before, after)]
     assert curve(twice, "logps/accuracies") == likelier
 
@@ -141,13 +143,16 @@ def test_what_cannot_see_images_says_so(dpo, train, tiny_model, rows, tmp_path):
         dpo("--packed")
     with pytest.raises(SystemExit, match=r"pairs.jsonl.*1.*not a vision-language model"):
         dpo("--model", tiny_model)
+    judge = save_tiny_model(tmp_path / "judge")
+    kind = transformers.AutoModelForSequenceClassification
+    kind.from_pretrained(judge, num_labels=1).save_pretrained(judge)
     with pytest.raises(SystemExit, match=r"a reward model .* cannot see"):
-        dpo("--reward-model", train("reward", "--steps", 1) / "model")
+        dpo("--reward-model", judge)
     with pytest.raises(SystemExit, match="own chat template"):
         dpo("--plain-text")
     with pytest.raises(SystemExit, match="multiple of 8"):
         dpo("--image-size", 12)
-    with pytest.raises(SystemExit, match="no effect without images"):
+    with pytest.raises(SystemExit, match="--image-size has no effect"):
         train("dpo", "--image-size", 8)
     (tmp_path / "3.png").write_bytes((tmp_path / "3.png").read_bytes()[:200])
     with pytest.raises(SystemExit, match=r"pairs.jsonl\D*4.*3.png"):

@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 import fastalign as fa
-from fastalign.integrations import hf
 from plumbing import data, sampling
 from plumbing.models import Policy
 from plumbing.options import Options, count, share, weight
@@ -33,18 +32,13 @@ class Student(Policy):
     ) -> tuple[Tensor, Metrics]:
         """The loss against `teacher`, or else against the samples' `top_k`."""
         args, batch = self.args, self.collate(samples)
-        inputs = {"labels": batch.labels, **batch.inputs, **scoring(args)}
         if teacher:
-            with self.autocast():
-                total = hf.token_divergence(
-                    self.network, teacher=teacher.network, **inputs, **divergence(args)
-                ).sum()
+            total = self.score(batch, teacher, **divergence(args)).sum()
             return total / normalizer, {"divergence": total.detach() / count_tokens(samples)}
         stored = [sample.top_k for sample in samples if sample.top_k]
         ids = batch.spread([top.ids for top in stored], fill=-1)
         top = fa.TopK(ids, batch.spread([top.logprobs for top in stored], fill=0))
-        with self.autocast():
-            stats = hf.token_stats(self.network, outputs=(), ids=ids, **inputs)
+        stats = self.score(batch, outputs=(), ids=ids)
         options = {"sft_weight": args.sft_weight, **divergence(args)}
         return fa.distill_loss(stats, batch.labels, top, normalizer=normalizer, **options)
 
@@ -56,14 +50,14 @@ def main(argv: list[str] | None = None) -> None:
         train, held_out = data.prompts(args, encoder, answers=False)
     else:
         train, held_out = data.demonstrations(args, encoder)
-    stored = Path(args.resume, TOP_K_FILE) if args.resume and args.store_top_k else args.stored
+    stored = args.stored
+    if args.resume and Path(args.resume, TOP_K_FILE).exists():
+        stored = Path(args.resume, TOP_K_FILE)
     if stored:
         read_top_k(args, stored, train + held_out)
     teacher = None if stored else load_teacher(args, encoder)
     student = Student(args, encoder)
     trainer = Trainer(args, student, shown=("divergence", "top_k/teacher_mass"))
-    if teacher:
-        teacher.to(trainer.device)
     if teacher and args.store_top_k:
         store_top_k(trainer, teacher, train + held_out)
         teacher = None
@@ -81,11 +75,6 @@ def main(argv: list[str] | None = None) -> None:
         trainer.update(objective, completed(items), count_tokens)
 
 
-def scoring(args: Namespace) -> dict[str, Any]:
-    shares = getattr(args, "share_prefixes", False)
-    return {"temperature": args.temperature, "backend": args.backend, "share_prefixes": shares}
-
-
 def divergence(args: Namespace) -> dict[str, Any]:
     return {"kind": args.kind, "jsd_weight": args.jsd_weight, "tail": args.tail}
 
@@ -94,8 +83,7 @@ def load_teacher(args: Namespace, encoder: Encoder) -> Policy:
     ours, theirs = (e.tokenizer.get_vocab().items() for e in (encoder, Encoder(args, args.teacher)))
     if not (ours <= theirs or theirs <= ours):
         raise SystemExit(f"--teacher {args.teacher} has another tokenizer than {args.model}")
-    frozen = {"model": args.teacher, "lora": None, "gradient_checkpointing": False}
-    return Policy(Namespace(**vars(args) | frozen), encoder).requires_grad_(False)
+    return Policy(args, encoder, frozen=args.teacher)
 
 
 def store_top_k(trainer: Trainer, teacher: Policy, samples: list[Sample]) -> None:
@@ -103,21 +91,16 @@ def store_top_k(trainer: Trainer, teacher: Policy, samples: list[Sample]) -> Non
     args = trainer.args
 
     @torch.no_grad()
-    def score(piece: list[Sample]) -> list[fa.TopK]:
-        batch = teacher.collate(piece)
-        inputs = {"labels": batch.labels, **batch.inputs, **scoring(args)}
-        with teacher.autocast():
-            top = hf.token_stats(teacher.network, outputs=(), return_top_k=k, **inputs).top_k
-        ids, logprobs = top.ids.flatten(0, 1).int().cpu(), top.logprobs.flatten(0, 1).cpu()
-        places = (row[row > 0] for row in batch.index.cpu())
-        return [fa.TopK(ids[place], logprobs[place]) for place in places]
+    def score(many: list[Sample]) -> list[fa.TopK]:
+        tops = []
+        for start in range(0, len(many), args.micro_batch_size):
+            batch = teacher.collate(many[start : start + args.micro_batch_size])
+            top = teacher.score(batch, outputs=(), return_top_k=args.store_top_k).top_k.to("cpu")
+            ids, logprobs = top.ids.flatten(0, 1).int(), top.logprobs.flatten(0, 1)
+            tops += [fa.TopK(ids[at[at > 0]], logprobs[at[at > 0]]) for at in batch.index.cpu()]
+        return tops
 
-    def in_pieces(many: list[Sample]) -> list[Any]:
-        size = args.micro_batch_size
-        return [top for i in range(0, len(many), size) for top in score(many[i : i + size])]
-
-    k = args.store_top_k
-    tops: list[Any] = trainer.map(in_pieces, samples)
+    tops = trainer.map(score, samples)
     for sample, top in zip(samples, tops, strict=True):
         sample.top_k = top
     if trainer.rank == 0:
@@ -128,8 +111,10 @@ def store_top_k(trainer: Trainer, teacher: Policy, samples: list[Sample]) -> Non
             "ids": torch.cat([top.ids for top in tops]),
             "logprobs": torch.cat([top.logprobs for top in tops]),
         }
-        torch.save(stored, trainer.run.path / TOP_K_FILE)
-        data.note(f"the teacher's top {k} are in {trainer.run.path / TOP_K_FILE}")
+        path = trainer.run.path / TOP_K_FILE
+        torch.save(stored, path.with_suffix(".partial"))
+        path.with_suffix(".partial").replace(path)
+        data.note(f"saved the teacher's top K as {path}")
 
 
 def read_top_k(args: Namespace, path: str | Path, samples: list[Sample]) -> None:
@@ -153,7 +138,7 @@ def read_top_k(args: Namespace, path: str | Path, samples: list[Sample]) -> None
 def key(sample: Sample) -> str:
     """Of all that the teacher read, so that the rows' order and the split do not matter."""
     read = [sample.prompt_ids, sample.completion_ids, sample.learned]
-    return hashlib.sha256(repr([*read, *map(data._digest, sample.images)]).encode()).hexdigest()
+    return hashlib.sha256(repr([*read, *map(data.digest, sample.images)]).encode()).hexdigest()
 
 
 def parse(argv: list[str] | None) -> Namespace:
@@ -173,6 +158,7 @@ def parse(argv: list[str] | None) -> Namespace:
     args = options.parse(argv)
     args.on_policy = not (args.store_top_k or args.stored)
     args.kind = args.kind or ("reverse_kl" if args.on_policy else "forward_kl")
+    options.refuse(args, "on a divergence, whose backward is exact", "grad_noise")
     if args.on_policy:
         options.refuse(args, "without --store-top-k or --stored", "tail", "sft_weight")
     else:

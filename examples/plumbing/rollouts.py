@@ -32,6 +32,8 @@ def parse(options: Options, argv: list[str] | None, minibatches: int | None = No
     args = options.parse(argv)
     if args.reward:
         options.refuse(args, "with --reward", "format_weight")
+    if args.top_k or args.top_p < 1 or getattr(args, "entropy_coef", 0):
+        options.refuse(args, "with --top-k, --top-p or --entropy-coef", "grad_noise")
     if args.top_k == 1 or args.top_p == 0:
         options.error("--top-k 1 and --top-p 0 leave one token to draw, and so no gradient")
     return args

@@ -82,7 +82,8 @@ def _generate(
     network = network.get_base_model() if hasattr(network, "peft_config") else network
     own, network.generation_config = network.generation_config, config
     try:
-        with policy.autocast():
-            return network.generate(**inputs, logits_processor=filters)[:, ids.shape[1] :].tolist()
+        with policy.generating(), policy.autocast():
+            generated = network.generate(**inputs, logits_processor=filters, synced_gpus=False)
     finally:
         network.generation_config = own
+    return generated[:, ids.shape[1] :].tolist()

@@ -10,9 +10,9 @@ _MARKED = regex.compile(
 )
 _NUMBER = regex.compile(r"-?\$?[\d,]*\.?\d+(?:/\d+)?")
 _WORD = r"(?<![\\{\d\p{Latin}])[\p{L}'’]{2,}|\p{Lo}|\b[aAI](?= \w)"
-_PROSE = regex.compile(rf"<[^\s<>]+>|{_WORD}|[\n。，！]|[.:;!?](?!\S)|\*\*|>>|\((?=\p{{L}}+ \p{{L}})")
+_PROSE = regex.compile(rf"{_WORD}|<+[^\s<>]+>+|\n- |[\n。，！]|[.:;!?](?!\S)|\*\*")
 # math-verify would take these for products, differences and ratios: "dog" would equal "god".
-_LITERAL = regex.compile(rf"[\p{{L}}\s()]+|\d+(?:[-:]\d+)+|[^\\]*(?:{_WORD})[^\\]*")
+_LITERAL = regex.compile(rf"[^\d\\^+]+|\d+(?:[-:]\d+)+|[^\\]*(?:{_WORD})[^\\]*")
 _UNWORKED = regex.compile(r"[\d)}]\s*(?:[-+*×÷]|\^\{?\d|\\times|\\cdot|\\div)")
 
 
@@ -46,6 +46,5 @@ def _final(text: str) -> str:
 
 def _last_expression(text: str) -> str:
     pieces = _PROSE.split(regex.sub(r"\\?\$|\\[][()]|[€£¥\"`]", "", text))
-    return next(
-        (x.strip(" ,—").rstrip("-( ") for x in reversed(pieces) if regex.search(r"[\d\\^+]", x)), ""
-    )
+    last = next((piece for piece in reversed(pieces) if regex.search(r"[\d\\^+]", piece)), "")
+    return last.lstrip(" ,—").rstrip(" ,—-/(" if regex.search(r"[(\[]", last) else " ,—-/)")

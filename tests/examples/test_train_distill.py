@@ -124,6 +124,7 @@ def test_a_teacher_with_another_tokenizer_is_refused(train, teacher, tmp_path):
         ("--kind jsd --jsd-weight 1", "jsd_weight"),
         ("--store-top-k 4 --top-p 0.9", "nothing is sampled"),
         ("--store-top-k 1 --tail renormalize", "no gradient"),
+        ("--grad-noise 0.01", "backward is exact"),
         ("--stored x --teacher y", "with --stored"),
     ],
 )

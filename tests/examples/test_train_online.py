@@ -341,6 +341,7 @@ def test_ppo_s_sft_term_leaves_held_out_prompts_alone():
         ("grpo --group-size 1", "at least 2"),
         ("grpo --loss sapo --epsilon 0.1", "would ignore epsilon"),
         ("grpo --top-k 1", "no gradient"),
+        ("grpo --top-k 9 --grad-noise 0.01", "--grad-noise has no effect"),
         ("grpo --top-p 0", "no gradient"),
         ("grpo --reward a:b --format-weight 1", "with --reward"),
         ("ppo --reward a:b --reward-model x", "with --reward-model"),

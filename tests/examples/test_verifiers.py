@@ -44,6 +44,9 @@ from plumbing.verifiers import is_right, is_well_formed
         ("<answer>\n7\n</answer> from 2+5", "7", True),
         ("**71** (the sum), I think!", "71", True),
         ("答案是71。", "71", True),
+        ("He earns $<<1500*12=18000>>18,000/year", "18000", True),
+        ("Twice that (so 142)", "142", True),
+        ("It is C#", "C#", True),
         ("7", "007", True),
         # Equal only as maths, or only once rounded
         (r"\boxed{god}", "dog", False),

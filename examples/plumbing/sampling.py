@@ -21,9 +21,7 @@ def add_options(options: Options) -> None:
     add = options.add_argument_group("sampling").add_argument
     add("--temperature", type=positive, default=1.0, help="of sampling, and of every log-prob")
     add("--top-k", type=count, help="draw from the K likeliest tokens (default: from all)")
-    add(
-        "--top-p", type=share, default=1.0, help=f"then from this mass (alone: ≤ {MAX_NUCLEUS} ids)"
-    )
+    add("--top-p", type=share, default=1.0, help=f"then from this mass; alone, ≤{MAX_NUCLEUS} ids")
     add("--sample-batch-size", type=count, default=64, help="completions generated at once")
 
 

@@ -156,14 +156,17 @@ def _checksums(args: Namespace, train: list[Any], held_out: list[Any]) -> dict[s
     sums = {name: zlib.crc32(text.encode()) for name, text in parts.items()}
     for option in sorted(MODELS):
         if os.path.isdir(folder := getattr(args, option, None) or ""):
-            sums[f"model in --{option.replace('_', '-')}"] = _weights_checksum(Path(folder))
+            files = sorted(Path(folder).glob("*.safetensors"))
+            sums[f"model in --{option.replace('_', '-')}"] = _tail_checksum(files)
+    if stored := getattr(args, "stored", None):
+        sums["file of --stored"] = _tail_checksum([Path(stored)])
     return sums
 
 
-def _weights_checksum(folder: Path) -> int:
+def _tail_checksum(files: list[Path]) -> int:
     """Of the last megabytes of each file, which any training changes."""
     checksum = 0
-    for path in sorted(folder.glob("*.safetensors")):
+    for path in files:
         with path.open("rb") as file:
             file.seek(max(0, path.stat().st_size - 2**24))
             checksum = zlib.crc32(file.read(), checksum)

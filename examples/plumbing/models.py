@@ -46,19 +46,23 @@ class Model(nn.Module):
     def placed(self: AnyModel) -> AnyModel:
         """On this process's device: whole, or under FSDP2 its shard."""
         self.device = self.accelerator.device
-        if not self.accelerator.is_fsdp2:
-            return self.to(self.device)
-        processes.shard(self.accelerator, self)
-        if self.value_head is not None:  # accelerate's checkpoint holds one model for an optimizer
-            fully_shard(self.value_head)
-            self.network.value_head = self.value_head
-        # FSDP notes in its first forward which weights train, so adapters must be on then.
+        if self.accelerator.is_fsdp2:
+            processes.shard(self.accelerator, self)
+            if self.value_head is not None:  # accelerate saves one model for each optimizer
+                self.network.value_head = fully_shard(self.value_head)
+        else:
+            self.to(self.device)
+        # The first forward is best a tiny one, with adapters on: fastalign repeats it to learn the
+        # head, and FSDP notes which weights train.
         with torch.no_grad(), processes.together(self):
-            self.idle_network()
+            self.idle()
         return self
 
+    def idle(self) -> None:
+        """The `idle` methods are the dummy calls of `processes.together`."""
+        self.idle_network()
+
     def idle_network(self) -> None:
-        """The `idle` methods are the dummies of `processes.together`."""
         with self.autocast():
             self.network(input_ids=torch.zeros(1, 2, dtype=torch.long, device=self.device))
 
@@ -177,13 +181,17 @@ class Policy(Model):
             return self._score(batch, teacher, **options)
 
     def _score(self, batch: Batch, teacher: "Policy | None", **options: Any) -> Any:
+        inputs = dict(batch.inputs)
+        if self.shares and not self.has_experts:  # (whose balance counts every token)
+            # Nothing is predicted from a row's last token, so it is left out like padding.
+            inputs["attention_mask"] = nn.functional.pad(inputs["attention_mask"][:, 1:], (0, 1))
         call = partial(
             partial(hf.token_divergence, teacher=teacher.network) if teacher else hf.token_stats,
             self.network,
             labels=batch.labels,
             temperature=getattr(self.args, "temperature", 1.0),
             backend=self.args.backend,
-            **batch.inputs,
+            **inputs,
             **options,
         )
         with self.autocast():
@@ -198,7 +206,7 @@ class Policy(Model):
         return result
 
     def idle(self, teacher: "Policy | None" = None) -> None:
-        self._score(self.collate([Sample("", prompt_ids=[0], completion_ids=[0])]), teacher)
+        self._score(self.collate([Sample("", prompt_ids=[5, 9, 7], completion_ids=[4])]), teacher)
 
     def idle_values(self) -> None:
         assert self.value_head is not None
@@ -215,7 +223,9 @@ class Policy(Model):
     def reference(self) -> Callable[[list[Sample]], Tensor]:
         """`logprobs` of `--model` as it was loaded. With a new LoRA it takes no memory."""
         if not self.args.lora or networks.adapter_config(self.args.model):
-            return Policy(self.args, self.encoder).requires_grad_(False).placed().logprobs
+            frozen = Policy(self.args, self.encoder).requires_grad_(False)
+            frozen.shares = self.shares
+            return frozen.placed().logprobs
 
         def without_adapters(samples: list[Sample]) -> Tensor:
             with self.network.disable_adapter():
@@ -256,9 +266,6 @@ class RewardModel(Model):
             if self.args.packed:
                 return self._packed_rewards(samples, batch).float()
             return self.network(**batch.inputs, use_cache=False).logits[:, 0].float()
-
-    def idle(self) -> None:
-        self.idle_network()
 
     def rewards(self, samples: list[Sample]) -> list[float]:
         """Score the samples' texts, which may come from a model with another tokenizer."""

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .data import Group, flatten, note, write_pairs
-from .models import Policy, RewardModel
+from .models import Output, Policy, RewardModel
 from .samples import Sample
 from .trainer import Trainer
 
@@ -54,6 +54,19 @@ def reference(
         return torch.tensor([sample.reference for sample in samples], device=trainer.device)
 
     return sums
+
+
+def score(
+    trainer: Trainer, reference: Callable[[list[Sample]], Tensor] | None, samples: list[Sample]
+) -> tuple[Output, Tensor | None]:
+    """The policy's output and the reference's sums. Before any step, one pass gives both."""
+    if reference and trainer.untrained:
+        out = trainer.model(samples)
+        for sample, own in zip(samples, out.stats.logprobs.sum(1).tolist(), strict=True):
+            sample.reference = own if sample.reference is None else sample.reference
+        return out, reference(samples)
+    sums = reference(samples) if reference else None
+    return trainer.model(samples), sums
 
 
 def save(trainer: Trainer, pairs: list[Group]) -> None:

@@ -57,6 +57,7 @@ class Trainer:
         self.checkpoints = Checkpoints(self.run, model, self.optimizer, keep)
         self._logged: dict[str, list[tuple[float, float]]] = defaultdict(list)
         self._loss = 0.0
+        self.untrained = True
 
     @property
     def model(self) -> torch.nn.Module:
@@ -88,6 +89,7 @@ class Trainer:
         schedule = get_linear_schedule_with_warmup(self.optimizer, warmup, total + 1, done)
         if not done:
             self._evaluate(0, held_out, evaluate)
+        self.untrained = False
         bar = tqdm(total=total, initial=done, unit="step", disable=self.rank > 0)
         with bar, deferred_interrupt() as interrupts:
             for step in range(done + 1, total + 1):

@@ -21,9 +21,7 @@ def add_options(options: Options) -> None:
     add = options.add_argument_group("sampling").add_argument
     add("--temperature", type=positive, default=1.0, help="of sampling, and of every log-prob")
     add("--top-k", type=count, help="draw from the K likeliest tokens (default: from all)")
-    add(
-        "--top-p", type=share, default=1.0, help=f"then from this mass (alone: ≤ {MAX_NUCLEUS} ids)"
-    )
+    add("--top-p", type=share, default=1.0, help=f"then from this mass; alone, ≤{MAX_NUCLEUS} ids")
     add("--sample-batch-size", type=count, default=64, help="completions generated at once")
 
 
@@ -82,7 +80,8 @@ def _generate(
     network = network.get_base_model() if hasattr(network, "peft_config") else network
     own, network.generation_config = network.generation_config, config
     try:
-        with policy.autocast():
-            return network.generate(**inputs, logits_processor=filters)[:, ids.shape[1] :].tolist()
+        with policy.generating(), policy.autocast():
+            generated = network.generate(**inputs, logits_processor=filters, synced_gpus=False)
     finally:
         network.generation_config = own
+    return generated[:, ids.shape[1] :].tolist()

@@ -31,7 +31,9 @@ REFERENCE_FREE: dict[str, Callable[..., fa.LossOutput]] = {
 def main(argv: list[str] | None = None) -> None:
     args = parse(argv)
     encoder = Encoder(args)
-    train, held_out = data.pairs(args, encoder, generated=pictures.rows() if args.pictures else None)
+    train, held_out = data.pairs(
+        args, encoder, generated=pictures.rows() if args.pictures else None
+    )
     policy = Policy(args, encoder)
     shown = ("loss", "rewards/accuracies", "rewards/margins", "logps/accuracies")
     trainer = Trainer(args, policy, shown)
@@ -43,8 +45,7 @@ def main(argv: list[str] | None = None) -> None:
 
     def objective(pairs: list[Group], **normalizers: Any) -> tuple[Tensor, Metrics]:
         samples = data.stack(pairs)
-        ref_logprobs = reference(samples) if reference else None
-        out = trainer.model(samples)
+        out, ref_logprobs = preferences.score(trainer, reference, samples)
 
         def loss_at(kind: str) -> fa.LossOutput:
             margin = preferences.margins(pairs, kind, trainer.device)

@@ -89,7 +89,7 @@ class Chat:
         return text
 
     def whole(self, turns: Messages, tools: Tools) -> str:
-        """A reward model's input. A policy may sample an empty reply, which some templates reject."""
+        """A reward model's input. A sampled reply may be empty, which some templates reject."""
         last = {**turns[-1], "content": turns[-1]["content"] or _PROBE}
         try:
             return self.render(turns, tools, self.own, reply=False)

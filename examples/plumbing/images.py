@@ -16,7 +16,7 @@ MARK = "\ufdd0"  # an image's place in a turn's text; Unicode keeps this code fo
 
 
 def as_turns(text: Text, role: str, images: int = 0) -> Messages:
-    """Turns whose content is a string. Images with no place of their own open the first user turn."""
+    """Turns whose content is a string. Images without a place open the first user turn."""
     turns = [{"role": role, "content": text}] if isinstance(text, str) else list(map(dict, text))
     for turn in turns:
         content = turn.get("content") or ""

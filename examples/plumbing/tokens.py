@@ -71,7 +71,9 @@ class Encoder:
     def encode(self, sample: Sample) -> Sample:
         """A long prompt loses its oldest text, and a long completion its end."""
         if self.room is None:
-            return self._encode(sample, self.args.max_prompt_tokens, self.args.max_completion_tokens)
+            return self._encode(
+                sample, self.args.max_prompt_tokens, self.args.max_completion_tokens
+            )
         if (uncut := self._encode(sample, sys.maxsize, sys.maxsize)).length <= self.room:
             return uncut
         warnings.warn(f"{self.name} reads {self.room} tokens; longer texts are cut", stacklevel=1)
@@ -137,7 +139,9 @@ class Encoder:
         formatted = prompt.startswith(tuple(self.tokenizer.all_special_tokens))
         plain = self.args.plain_text or self._chat(sample).own or isinstance(prompt, Plain)
         if sample.tools and (formatted or plain):
-            warnings.warn("tools need a chat template, so the model will not see them", stacklevel=1)
+            warnings.warn(
+                "tools need a chat template, so the model will not see them", stacklevel=1
+            )
         if formatted:
             return prompt, prompt + completion.rstrip().removesuffix(eos) + eos, False
         return (str(prompt), prompt + completion, True) if plain else None

@@ -1,7 +1,5 @@
 """MM-DPO on tiny random vision-language models."""
 
-import io
-import json
 import math
 import random
 from collections import Counter

@@ -139,7 +139,9 @@ def test_a_template_that_rejects_an_empty_reply(tmp_path, tiny_model):
 @pytest.mark.parametrize("packed", [False, True])
 def test_a_tools_turn_is_read_and_not_learned(tmp_path, tiny_model, packed):
     encoder = with_template(tmp_path, tiny_model, template())
-    samples = [encoder.encode(Sample("Q", r)) for r in ([bot("A"), turn("tool", "T"), bot("B")], "C")]
+    samples = [
+        encoder.encode(Sample("Q", r)) for r in ([bot("A"), turn("tool", "T"), bot("B")], "C")
+    ]
     decode, batch = encoder.tokenizer.decode, encoder.collate(samples, packed, torch.device("cpu"))
     assert decode(samples[0].completion_ids) == "A</s><s>tool\nT</s><s>assistant\nB</s>"
     assert decode(batch.labels[batch.labels >= 0]) == "A</s>B</s>C</s>"

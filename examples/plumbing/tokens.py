@@ -70,10 +70,9 @@ class Encoder:
 
     def encode(self, sample: Sample) -> Sample:
         """A long prompt loses its oldest text, and a long completion its end."""
+        limits = self.args.max_prompt_tokens, self.args.max_completion_tokens
         if self.room is None:
-            return self._encode(
-                sample, self.args.max_prompt_tokens, self.args.max_completion_tokens
-            )
+            return self._encode(sample, *limits)
         if (uncut := self._encode(sample, sys.maxsize, sys.maxsize)).length <= self.room:
             return uncut
         warnings.warn(f"{self.name} reads {self.room} tokens; longer texts are cut", stacklevel=1)
@@ -127,6 +126,9 @@ class Encoder:
                 for piece, own in self._chat(sample).reply(turns, reply, sample.tools):
                     new = self._continuation(text, piece)
                     text, ids, learned = text + piece, ids + new, learned + [own] * len(new)
+        text_ids = ids if sample.images else prompt_ids + ids
+        if getattr(self.processor, "image_token_id", None) in text_ids:
+            raise BadRow("its text holds the model's image token where there is no image")
         self.shortened += cut or len(ids) > limit
         mask = None if all(learned[:limit]) else learned[:limit]
         return replace(sample, prompt_ids=prompt_ids, completion_ids=ids[:limit], learned=mask)
@@ -139,9 +141,7 @@ class Encoder:
         formatted = prompt.startswith(tuple(self.tokenizer.all_special_tokens))
         plain = self.args.plain_text or self._chat(sample).own or isinstance(prompt, Plain)
         if sample.tools and (formatted or plain):
-            warnings.warn(
-                "tools need a chat template, so the model will not see them", stacklevel=1
-            )
+            warnings.warn("tools need a chat template; the model will not see them", stacklevel=1)
         if formatted:
             return prompt, prompt + completion.rstrip().removesuffix(eos) + eos, False
         return (str(prompt), prompt + completion, True) if plain else None

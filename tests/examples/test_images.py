@@ -172,6 +172,8 @@ def test_cutting_keeps_the_images(models, rows, tmp_path):
     assert encoder.collate([sample], False, "cpu").inputs["pixel_values"].shape == (1, 1, 3, 8, 8)
     with pytest.raises(BadRow, match="from text alone"):
         encoder.encode_prompt(sample)
+    with pytest.raises(BadRow, match="where there is no image"):
+        encoder.encode(Sample("Q", "an <image>", images=image))
 
 
 def test_the_picture_alone_tells_the_winner():

@@ -115,8 +115,8 @@ def parse(argv: list[str] | None) -> Namespace:
     add("--precompute-reference", action="store_true", help="up front, to hold no second model")
     options.add_argument("--pictures", action="store_true", help="train SmolVLM on drawn pictures")
     if options.parse_args(argv).pictures:
-        options.set_defaults(model=pictures.MODEL, image_size=pictures.EDGE)
-        options.lr = 5e-5
+        options.set_defaults(**pictures.OPTIONS)
+        options.steps = pictures.STEPS
     args = options.parse(argv)
     if args.pictures:
         options.refuse(args, "with --pictures", "data")

@@ -1,6 +1,5 @@
 """A row's images: their places in its turns, and their pixels, which are made batch by batch."""
 
-import math
 import re
 from typing import Any
 
@@ -54,12 +53,8 @@ class Vision:
         if size and hasattr(pixels, "do_image_splitting"):
             pixels.do_image_splitting = False
         if size and hasattr(pixels, "max_image_size"):
-            # SmolVLM's kind would scale each image up again, to a tile of a set number of tokens.
-            step = pixels.max_image_size["longest_edge"] // math.isqrt(processor.image_seq_len)
-            if size % step:
-                raise SystemExit(f"--image-size must be a multiple of {step} for {name}")
-            pixels.size.longest_edge, pixels.max_image_size = size, {"longest_edge": size}
-            processor.image_seq_len = (size // step) ** 2
+            # One tile, of the size that the model knows: on a smaller one SmolVLM is all but blind.
+            pixels.size.longest_edge = pixels.max_image_size["longest_edge"]
 
     def ids(self, prompt: str, sample: Sample) -> list[int]:
         """The ids of `prompt`, with each image's tokens in its place."""

@@ -1,7 +1,7 @@
 """Drawn pictures with scored pairs of replies, of which only the picture tells the better.
 
-A part goes into one of four bins by its colour. No model knows that rule beforehand. A wrong reply
-scores the less, the farther its bin is from the right one, so the margins are 1, 2 and 3.
+A shape goes into one of four boxes by its colour, which the model has only a faint idea of. A wrong
+reply scores the less, the farther its colour is from the right one, so the margins are 1, 2 and 3.
 """
 
 import io
@@ -12,23 +12,34 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-EDGE, ROUNDS = 128, 32
+EDGE, ROUNDS = 512, 20
+#: train_dpo.py's defaults with --pictures. The vision tower takes seconds an image on a CPU.
+OPTIONS = {
+    "model": "HuggingFaceTB/SmolVLM-256M-Instruct",
+    "image_size": EDGE,
+    "batch_size": 4,
+    "held_out": 36,
+    "beta": 0.5,
+}
+STEPS = 14
+_BOXES = ("Fire", "Sun", "Grass", "Water")
 _COLOURS = ((210, 40, 40), (230, 200, 40), (40, 160, 60), (40, 80, 210))
 
 
 def rows() -> Iterator[dict[str, Any]]:
-    """In each round, every bin is chosen over every other once."""
+    """In each round, every box is chosen over every other once."""
     rng = random.Random(0)
-    for right, wrong in ROUNDS * list(itertools.permutations(range(len(_COLOURS)), 2)):
-        yield {
-            "images": [{"bytes": _draw(_COLOURS[right], rng), "path": None}],
-            "prompt": "Which bin does this part go in?",
-            "chosen": f"Bin {right + 1}.",
-            "rejected": f"Bin {wrong + 1}.",
-            "score_chosen": 3,
-            "score_rejected": 3 - abs(right - wrong),
-        }
+    for _ in range(ROUNDS):
+        drawn = [_draw(colour, rng) for colour in _COLOURS]
+        for right, wrong in itertools.permutations(range(len(_BOXES)), 2):
+            yield {
+                "images": [{"bytes": drawn[right], "path": None}],
+                "prompt": "Which box does it go in?",
+                "chosen": f"{_BOXES[right]}.",
+                "rejected": f"{_BOXES[wrong]}.",
+                "score_chosen": 3,
+                "score_rejected": 3 - abs(right - wrong),
+            }
 
 
 def _draw(colour: tuple[int, ...], rng: random.Random) -> bytes:

@@ -148,8 +148,6 @@ def test_what_cannot_see_images_says_so(dpo, train, tiny_model, rows, tmp_path):
         dpo("--reward-model", judge)
     with pytest.raises(SystemExit, match="own chat template"):
         dpo("--plain-text")
-    with pytest.raises(SystemExit, match="multiple of 8"):
-        dpo("--image-size", 12)
     with pytest.raises(SystemExit, match="--image-size has no effect"):
         train("dpo", "--image-size", 8)
     (tmp_path / "3.png").write_bytes((tmp_path / "3.png").read_bytes()[:200])
@@ -169,19 +167,20 @@ def test_cutting_keeps_the_images(models, rows, tmp_path):
     start, _, end = encoder.tokenizer.decode(sample.prompt_ids).partition("<image>")
     assert start.startswith("<s>user\n<fake_token_around_image>")
     assert end.endswith("b</s>\n<s>assistant\nc</s>\n<s>user\nd</s>\n<s>assistant\n")
-    assert encoder.collate([sample], False, "cpu").inputs["pixel_values"].shape == (1, 1, 3, 8, 8)
+    assert encoder.collate([sample], False, "cpu").inputs["pixel_values"].shape == (1, 1, 3, 16, 16)
     with pytest.raises(BadRow, match="from text alone"):
         encoder.encode_prompt(sample)
     with pytest.raises(BadRow, match="where there is no image"):
         encoder.encode(Sample("Q", "an <image>", images=image))
 
 
-def test_the_picture_alone_tells_the_winner():
+def test_the_picture_alone_tells_the_winner(monkeypatch):
+    monkeypatch.setattr(pictures, "ROUNDS", 2)
     rows = list(pictures.rows())
     assert len({row["prompt"] for row in rows}) == 1
     seen = Counter((row["chosen"], row["rejected"], row["score_rejected"]) for row in rows)
     assert all(seen[b, a, score] == count for (a, b, score), count in seen.items())
-    assert len({row["images"][0]["bytes"] for row in rows}) == len(rows)
+    assert len({row["images"][0]["bytes"] for row in rows}) == len(rows) / 3
 
 
 def test_the_pictures_flag(models, tmp_path, monkeypatch):
@@ -190,6 +189,6 @@ def test_the_pictures_flag(models, tmp_path, monkeypatch):
     options = ["--pictures", "--model", models["idefics3"], "--image-size", 16, "--steps", 1]
     main("dpo", *options, "--output", tmp_path)
     assert len(curve(tmp_path, "held_out/logps/accuracies")) == 2
-    assert 0.1 < curve(tmp_path, "beta/min")[0] < curve(tmp_path, "beta/max")[0]
+    assert 0.5 < curve(tmp_path, "beta/min")[0] < curve(tmp_path, "beta/max")[0]
     saved = transformers.AutoProcessor.from_pretrained(tmp_path / "model").image_processor
     assert (saved.do_image_splitting, saved.size.longest_edge) == (False, 16)

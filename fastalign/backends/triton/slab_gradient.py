@@ -133,7 +133,6 @@ def recompute_tiles(
     maximum, log_sum, base, per_log = load_rows(coefficients + tokens, count, mask, 4)
     maximum, log_sum = maximum[:, None], log_sum[:, None]
     base, per_log = base[:, None], per_log[:, None]
-    constant = tl.load(coefficients + _CONSTANT * count + tokens, mask, other=0.0)[:, None]
     for piece in tl.static_range(len(pieces)):
         first = first_column + piece * PIECE
         z = transform(
@@ -141,7 +140,9 @@ def recompute_tiles(
         )
         logprobs = (z - maximum) - log_sum
         per_p = tl.fma(tl.maximum(logprobs, FLOOR), per_log, base)
-        gradient = tl.fma(exp(logprobs), per_p, constant)
+        # Read again for each piece: there are no registers left to hold it in.
+        constant = tl.load(coefficients + _CONSTANT * count + tokens, mask, other=0.0)
+        gradient = tl.fma(exp(logprobs), per_p, constant[:, None])
         if CAPPED:
             gradient *= softcap_slope(z, softcap, inverse_temperature)
         if has_factors != 0:

@@ -64,6 +64,27 @@ def test_a_divergence_holds_one_run_of_tokens(form, kind):
     assert measure(1024) < 64
 
 
+@pytest.mark.parametrize("name", ["top_k", "bucket"])
+def test_a_top_k_is_made_and_used_a_slab_at_a_time(name):
+    """The logits would take 195 MiB. Every bucket is small, so it takes a pass of its own."""
+
+    def measure(tokens):
+        leaves = [torch.ones(tokens, 16), torch.zeros(50_000, 16).index_fill_(0, ids[0], 1.5)]
+        source, labels = fa.LazyLogits(*(x.requires_grad_() for x in leaves)), ids[:tokens, 0]
+        teacher = fa.TopK(ids[:tokens], torch.full((tokens, 8), -3.0))
+
+        def loss():
+            if name == "top_k":
+                return fa.token_stats(source, labels, return_top_k=64).logprobs.sum()
+            return fa.distill_loss(source, labels, teacher, sft_weight=0.5).loss
+
+        return extra_mib(loss, leaves, "cpu")
+
+    ids = torch.arange(8).repeat(1024, 1)
+    measure(2)
+    assert measure(1024) < 48
+
+
 def test_the_gauge_sees_a_tensor_of_logits():
     leaf = torch.ones(TOKENS, 1, dtype=torch.bfloat16, requires_grad=True)
     assert extra_mib(lambda: leaf.repeat(1, VOCABULARY).sum(), [leaf], "cpu") > 90

@@ -9,7 +9,7 @@ enum Kind { kForwardKl, kReverseKl, kJsd };
 enum GapRow { kMaxT, kMaxZ, kSumT, kSumZ, kExcess, kByT, kByZ, kSpread, kGapRows };
 // The constants start with kMaxT and kMaxZ too.
 enum ConstantRow { kLogSumT = kMaxZ + 1, kLogSumZ, kShift, kCentre, kFactor, kConstantRows };
-constexpr int kMixRows = 2;
+enum MixRow { kMixture, kStudentKl, kMixRows };
 
 // Below this gap, a difference of two exponentials is taken from expm1.
 constexpr float kNear = 0.35f;

@@ -103,8 +103,8 @@ class PairLanes {
       jsd -= both.larger * fma(1 + change, log_mixture, smaller);
       centre += times(both.q(), both.log_ratio(log_mixture));
     }
-    write_row(sums, 0, jsd);
-    write_row(sums, 1, centre);
+    write_row(sums, divergence::kMixture, jsd);
+    write_row(sums, divergence::kStudentKl, centre);
   }
 
   // Leaves the gradient in place of the student's logits.

@@ -7,7 +7,7 @@ namespace fastalign::cuda {
 using divergence::Pass;
 
 static void compare_tiles(Stream stream, Pass pass, const Compared& slab, const float* constants,
-                          float* parts, const Strided& out) {
+                          float* parts, const Stored& out) {
   const dim3 tiles(blocks_for(slab.count, kComparedTokens),
                    blocks_for(slab.width, kComparedColumns));
   launch("compare_tiles", divergence::compare_tiles_kernel, tiles, stream, pass, slab, constants,
@@ -25,7 +25,7 @@ void divergence_mix(Stream stream, const Compared& slab, const float* constants,
 }
 
 void divergence_gradient(Stream stream, const Compared& slab, const float* constants,
-                         const Strided& out) {
+                         const Stored& out) {
   compare_tiles(stream, Pass::kGradient, slab, constants, nullptr, out);
 }
 

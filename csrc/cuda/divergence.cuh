@@ -7,15 +7,11 @@
 
 namespace fastalign::cuda::divergence {
 
+using namespace fastalign::divergence;
+
 enum class Pass { kMeasure, kMix, kGradient };
-enum Kind { kForwardKl, kReverseKl, kJsd };
-enum GapRow { kMaxT, kMaxZ, kSumT, kSumZ, kExcess, kByT, kByZ, kSpread, kGapRows };
-enum ConstantRow { kLogSumT = kMaxZ + 1, kLogSumZ, kShift, kCentre, kFactor };
-enum MixRow { kMixture, kStudentKl, kMixRows };
 
-// Below this size `near_expm1` is exact to 2e-8 of its result, and exp(x) - 1 cancels.
-constexpr float kNear = 0.35f;
-
+// Below kNear it is exact to 2e-8 of its result, and exp(x) - 1 cancels.
 __device__ __forceinline__ float near_expm1(float x) {
   const float tail = fmaf(x, fmaf(x, fmaf(x, 1.f / 5040, 1.f / 720), 1.f / 120), 1.f / 24);
   return fmaf(x * x, fmaf(x, fmaf(x, tail, 1.f / 6), 0.5f), x);
@@ -182,7 +178,7 @@ __device__ __forceinline__ void mix(const Compared& slab, const Patch& patch,
 
 __device__ __forceinline__ void gradient(const Compared& slab, const Patch& patch, Patch::Values& z,
                                          const Patch::Values& t, const float* constants,
-                                         const Strided& out) {
+                                         const Stored& out) {
 #pragma unroll
   for (int j = 0; j < Patch::kTokens; ++j) {
     if (!patch.has(j)) break;
@@ -214,7 +210,7 @@ __device__ __forceinline__ void gradient(const Compared& slab, const Patch& patc
 // Block (x, y) takes the x-th tile of tokens and the y-th tile of columns.
 __global__ void __launch_bounds__(kThreads, 2)
     compare_tiles_kernel(Pass pass, Compared slab, const float* constants, float* parts,
-                         Strided out) {
+                         Stored out) {
   __shared__ Totals totals;
   const Patch patch(slab);
   Patch::Values z, t;

@@ -2,6 +2,7 @@
 // fastalign/backends/divergence.py describes them, and plain_divergence.py states their formulas.
 #pragma once
 
+#include "common/comparison.h"
 #include "passes.h"
 
 namespace fastalign::cuda {
@@ -9,16 +10,10 @@ namespace fastalign::cuda {
 // A block takes this many tokens and columns.
 constexpr int kComparedTokens = 16, kComparedColumns = 512;
 
-// Token i has the row `rows[i]`, or the row i if that is null. Strides count elements.
-struct Strided {
-  void* data;
-  Dtype dtype;
-  const int64_t* rows;
-  int64_t row_stride, column_stride;
-};
+using fastalign::divergence::Stored;
 
 struct RawLogits {
-  Strided values;
+  Stored values;
   float scale, softcap;
 };
 
@@ -38,6 +33,6 @@ void divergence_measure(Stream stream, const Compared& slab, float* parts, doubl
 void divergence_mix(Stream stream, const Compared& slab, const float* constants, float* parts);
 
 void divergence_gradient(Stream stream, const Compared& slab, const float* constants,
-                         const Strided& out);
+                         const Stored& out);
 
 }  // namespace fastalign::cuda

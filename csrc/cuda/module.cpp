@@ -2,6 +2,7 @@
 // the tensors' device current, and passes its stream.
 #include <pybind11/pybind11.h>
 
+#include "common/comparison_from_python.h"
 #include "common/from_python.h"
 #include "common/policy_from_python.h"
 #include "divergence.h"
@@ -20,28 +21,16 @@ void without_gil(Pass pass, const Arguments&... arguments) {
   pass(arguments...);
 }
 
-Strided strided(handle stored) {
-  const pybind11::object values = FASTALIGN_GET(stored, values);
-  const pybind11::tuple strides = FASTALIGN_CALL(values, stride);
-  return {pointer<void>(values), python::dtype(values),
-          pointer<const int64_t>(FASTALIGN_GET(stored, rows)), python::integer(strides, 0),
-          python::integer(strides, 1)};
-}
-
-RawLogits raw_logits(handle model, handle stored) {
-  return {strided(stored), FASTALIGN_GET(model, scale).cast<float>(),
-          FASTALIGN_GET(model, softcap).cast<float>()};
-}
-
 Compared compared(handle comparison, handle student, handle teacher) {
-  const pybind11::object per_token = FASTALIGN_GET(comparison, inverse_temperature);
-  return {raw_logits(FASTALIGN_GET(comparison, student), student),
-          raw_logits(FASTALIGN_GET(comparison, teacher), teacher),
-          pointer<const float>(per_token),
-          python::numel(per_token),
-          python::matrix(FASTALIGN_GET(student, values)).columns,
-          FASTALIGN_GET(comparison, kind).cast<int>(),
-          FASTALIGN_GET(comparison, jsd_weight).cast<float>()};
+  const fastalign::divergence::Comparison both = python::comparison(comparison);
+  const Stored ours = python::stored(student);
+  return {{ours, both.student.scale, both.student.softcap},
+          {python::stored(teacher), both.teacher.scale, both.teacher.softcap},
+          both.inverse_temperature,
+          both.tokens,
+          ours.columns,
+          both.kind,
+          both.jsd_weight};
 }
 
 void define_divergence(pybind11::module_& module) {
@@ -59,7 +48,7 @@ void define_divergence(pybind11::module_& module) {
   module.def("divergence_gradient", [](Stream stream, handle comparison, handle student,
                                        handle teacher, handle constants, handle out) {
     without_gil(divergence_gradient, stream, compared(comparison, student, teacher),
-                pointer<float>(constants), strided(out));
+                pointer<float>(constants), python::stored(out));
   });
 }
 

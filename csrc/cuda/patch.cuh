@@ -30,7 +30,7 @@ class Patch {
   __device__ __forceinline__ bool has(int j) const { return j < tokens && columns > 0; }
 
   // What does not exist reads as 0, and so does the row -1.
-  __device__ __forceinline__ void read(const Strided& from, Values& values) const {
+  __device__ __forceinline__ void read(const Stored& from, Values& values) const {
     if (from.dtype != Dtype::kFloat32) {
       uint4 chunks[kTokens];
       read_rows<uint16_t>(from, chunks);
@@ -56,7 +56,7 @@ class Patch {
   }
 
   template <class T>
-  __device__ __forceinline__ void write(const Strided& to, const Values& values) const {
+  __device__ __forceinline__ void write(const Stored& to, const Values& values) const {
     if (is_wide_in_tokens<T>(to)) {
       T* first = entry<T>(to, token);
 #pragma unroll
@@ -87,30 +87,30 @@ class Patch {
   }
 
  private:
-  __device__ __forceinline__ int64_t row(const Strided& slab, int j) const {
+  __device__ __forceinline__ int64_t row(const Stored& slab, int j) const {
     return !has(j) ? -1 : slab.rows ? slab.rows[token + j] : token + j;
   }
 
   template <class T>
-  __device__ __forceinline__ T* entry(const Strided& slab, int64_t row) const {
+  __device__ __forceinline__ T* entry(const Stored& slab, int64_t row) const {
     return static_cast<T*>(slab.data) + (row * slab.row_stride + column * slab.column_stride);
   }
 
   template <class T>
-  __device__ __forceinline__ bool is_wide_in_tokens(const Strided& slab) const {
+  __device__ __forceinline__ bool is_wide_in_tokens(const Stored& slab) const {
     return !slab.rows && slab.row_stride == 1 && slab.column_stride % kTokens == 0 &&
            skew_of(static_cast<T*>(slab.data)) % kTokens == 0 && has(kTokens - 1);
   }
 
   template <class T>
-  __device__ __forceinline__ bool is_wide_in_columns(const Strided& slab) const {
+  __device__ __forceinline__ bool is_wide_in_columns(const Stored& slab) const {
     return slab.column_stride == 1 && slab.row_stride % kChunk<T> == 0 &&
            skew_of(static_cast<T*>(slab.data)) == 0 && columns >= kColumns;
   }
 
   // The patch's bits, token after token.
   template <class Bits, int kCount>
-  __device__ __forceinline__ void read_rows(const Strided& from, uint4 (&chunks)[kCount]) const {
+  __device__ __forceinline__ void read_rows(const Stored& from, uint4 (&chunks)[kCount]) const {
     constexpr int kEach = kCount / kTokens, kPerWord = 4 / sizeof(Bits);
     int64_t rows[kTokens];
 #pragma unroll

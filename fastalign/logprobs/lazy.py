@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -96,7 +95,7 @@ def changed(
     head: Callable[[Tensor], Tensor] = lambda x: x,
 ) -> LazyLogits:
     """A copy, with one function applied to its hidden states and one to each tensor of its head."""
-    other = copy.copy(logits)
+    other = _copy(logits)
     other._hidden, other._weight = hidden(logits._hidden), head(logits._weight)
     other._bias, other._adapter = (
         x if x is None else head(x) for x in (other._bias, other._adapter)
@@ -108,11 +107,17 @@ def without_noise(source: Any) -> Any:
     """`source` with no `grad_noise`, for a pass beside one whose backward is exact anyway."""
     if not isinstance(source, LazyLogits) or source._numbers[2] == 0:
         return source
-    exact = object.__new__(LazyLogits)
-    for name in LazyLogits.__slots__:
-        setattr(exact, name, getattr(source, name))
+    exact = _copy(source)
     exact._numbers = [*source._numbers[:2], 0.0]
     return exact
+
+
+def _copy(logits: LazyLogits) -> LazyLogits:
+    """Shallow. The compiler cannot trace `copy.copy`."""
+    other = object.__new__(LazyLogits)
+    for name in LazyLogits.__slots__:
+        setattr(other, name, getattr(logits, name))
+    return other
 
 
 def check_backward_options(

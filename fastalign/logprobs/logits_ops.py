@@ -46,6 +46,12 @@ def as_batch(logits: Tensor) -> Tensor:
     return logits
 
 
+def logits_of(logits: Tensor, targets: Targets) -> Logits:
+    """The two, as an operator takes them."""
+    inverse_temperature = targets.inverse_temperature(accumulator_dtype(logits.dtype))
+    return Logits(as_batch(logits), targets.ids, inverse_temperature, targets.shift)
+
+
 def from_logits(logits: Tensor, targets: Targets, extras: bool) -> Stats:
     """Flat results for `logits[..., V]`."""
     call, options = prepare(logits, targets, extras)
@@ -56,15 +62,14 @@ def from_logits(logits: Tensor, targets: Targets, extras: bool) -> Stats:
 
 def prepare(logits: Tensor, targets: Targets, extras: bool) -> tuple[Logits, LogitsOptions]:
     """The arguments of an operator."""
-    logits = as_batch(logits)
+    call = logits_of(logits, targets)
+    logits = call.values
     # The compiler plans its own memory, and cannot let backward write to a saved input.
     inplace = (
         targets.inplace_backward and logits.requires_grad and not torch.compiler.is_compiling()
     )
     if inplace and _overlaps(logits):
         raise ValueError("inplace_backward=True needs logits whose elements do not share memory.")
-    inverse_temperature = targets.inverse_temperature(accumulator_dtype(logits.dtype))
-    call = Logits(logits, targets.ids, inverse_temperature, targets.shift)
     inplace = inplace and not (saved_hooks.active() or saved_hooks.hold_as_result(logits))
     return call, LogitsOptions(targets.backend, extras, inplace)
 

@@ -29,10 +29,10 @@ Origin = tuple[Tensor, Tensor | None, bool]
 class _Remembers:
     """Keeps the origin out of the fields and `vars`, so that replaced values do not claim it."""
 
-    __slots__ = ("_origin",)
+    __slots__ = ("_origin", "_picks")
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_origin": origin_of(self)}
+        return {**vars(self), "_origin": origin_of(self), "_picks": picks_made_with(self)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for name, value in state.items():
@@ -77,9 +77,17 @@ def origin_of(source: object) -> Origin | None:
     return getattr(source, "_origin", None) if isinstance(source, TokenStats) else None
 
 
-def with_origin(stats: AnyStats, origin: Origin | None) -> AnyStats:
+def picks_made_with(stats: object) -> tuple[Tensor | None, bool]:
+    """The `ids` that `stats` were made with, if they know, and whether there was a support."""
+    return getattr(stats, "_picks", (None, False))
+
+
+def with_origin(
+    stats: AnyStats, origin: Origin | None, ids: Tensor | None, support: Tensor | None
+) -> AnyStats:
     """Notes on `stats` how they were made, for the loss that will take them."""
     object.__setattr__(stats, "_origin", origin)
+    object.__setattr__(stats, "_picks", (ids, support is not None))
     return stats
 
 
@@ -152,7 +160,7 @@ def token_stats(
     )
     stats = TokenStats(**{name: _shaped(x, sequences.shape) for name, x in fields.items()})
     origin = sequences.live.view(sequences.shape), sequences.offsets, bool(targets.shift)
-    return with_origin(stats, origin)
+    return with_origin(stats, origin, ids, support)
 
 
 def _shaped(field: Any, shape: Sequence[int]) -> Any:

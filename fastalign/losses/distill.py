@@ -7,12 +7,19 @@ from dataclasses import replace
 from torch import Tensor
 from typing_extensions import Unpack
 
-from fastalign.arguments import check_choice, check_number, check_tensor
+from fastalign.arguments import both, check_choice, check_number, check_tensor, require
 from fastalign.backends.interface import accumulator_dtype
 from fastalign.logprobs.divergence import Options, check_options, check_teacher, over_vocabulary
-from fastalign.logprobs.divergence.top_k import over_classes, read_classes, score_student
+from fastalign.logprobs.divergence.top_k import (
+    Classes,
+    Scores,
+    mass,
+    over_classes,
+    read_classes,
+    score_student,
+)
 from fastalign.logprobs.lazy import LazyLogits, without_noise
-from fastalign.logprobs.stats import TokenStats, compute
+from fastalign.logprobs.stats import TokenStats, compute, picks_made_with
 from fastalign.logprobs.targets import Common
 from fastalign.logprobs.top_k import TopK
 from fastalign.losses.common.aggregation import AGGREGATIONS, aggregate, token_weights
@@ -94,19 +101,39 @@ def _from_top_k(
     """The divergence, the labels' log-probs if they are needed, and more values to log."""
     targets, classes = batch.targets, read_classes(teacher, batch.targets)
     if isinstance(student, TokenStats):
-        logprobs, id_logprobs = batch.stats("student", student).logprobs, _given(student, teacher)
+        classes = _check_picks(batch, student, classes, options.tail == "bucket" or needs_nll)
+        scores = Scores.of(
+            batch.stats("student", student).logprobs, _given(student, teacher), classes
+        )
+        logprobs = scores.logprobs
     else:
         # The NLL needs the vocabulary's normalizer. At temperature 1, one walk serves both terms.
         shares = needs_nll and not batch.has_temperature
-        walks = shares or options.tail == "bucket"
-        logprobs, id_logprobs = score_student(student, classes, targets, walks)
-        logprobs = _plain_logprobs(batch, student) if needs_nll and not shares else logprobs
+        scores = score_student(student, classes, targets, options.tail, nll=shares)
+        logprobs = _plain_logprobs(batch, student) if needs_nll and not shares else scores.logprobs
 
-    divergence = over_classes(id_logprobs, classes, *options)
-    logged = {"top_k/teacher_mass": classes.mass(classes.logprobs).to(divergence.dtype)}
+    divergence = over_classes(scores, classes, *options)
+    logged = {"top_k/teacher_mass": mass(classes.logprobs).to(divergence.dtype)}
     if options.tail == "bucket":
-        logged["top_k/student_mass"] = classes.mass(id_logprobs)
+        logged["top_k/student_mass"] = mass(scores.id_logprobs.detach()).to(divergence.dtype)
     return divergence, logprobs if needs_nll else None, logged
+
+
+def _check_picks(batch: Batch, student: TokenStats, classes: Classes, whole: bool) -> Classes:
+    """Raises if `student` was made with other ids, or with a support where it must be `whole`."""
+    ids, has_support = picks_made_with(student)
+    if has_support and whole:
+        raise ValueError(
+            "student was made with a support, but a bucket and the NLL need log-probs over the "
+            "whole vocabulary. Leave support out."
+        )
+    if ids is None or ids.numel() != classes.ids.numel():
+        return classes  # another shape gets its error where the log-probs are read
+    agrees = require(
+        ((ids.to(batch.device).reshape_as(classes.ids) == classes.ids) | (classes.ids < 0)).all(),
+        "student was made with other ids than the teacher's. Make it with ids=teacher.ids.",
+    )
+    return classes._replace(valid=both(classes.valid, agrees))
 
 
 def _given(student: TokenStats, teacher: TopK) -> Tensor:

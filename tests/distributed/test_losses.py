@@ -71,6 +71,7 @@ def test_loss_and_batch_statistics(ranks, name):
 def with_a_sharded_head():
     torch.manual_seed(0)
     data, head = distillation.Data.draw()
+    data.hidden.detach()[0] *= 4  # a TopK's bucket is then summed directly
     rows = torch.arange(len(head)).tensor_split(dist.get_world_size())[dist.get_rank()]
     for name, loss in distillation.LOSSES.items():
         results = []

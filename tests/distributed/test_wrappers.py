@@ -228,6 +228,34 @@ def test_a_sharded_teacher(ranks, unit):
     ranks.run(distil, unit)
 
 
+def given_ids(unit):
+    """Backward reads the head again: all of it for a bucket, and a few rows for a support."""
+
+    def loss(model, input_ids, labels, **inputs):
+        inputs |= {"input_ids": input_ids, "labels": labels}
+        with torch.no_grad():
+            top = hf.token_stats(model, return_top_k=3, temperature=2.0, **inputs).top_k
+        support = torch.cat([top.ids, labels[..., None]], -1)
+        stats = hf.token_stats(model, ids=top.ids, **inputs)
+        return (
+            fastalign.distill_loss(stats, labels, top, sft_weight=1, normalizer=1).loss
+            + hf.token_divergence(model, teacher=top, cache_bytes=0, **inputs).sum()
+            + hf.token_logprobs(model, support=support, **inputs).sum()
+        )
+
+    model, inputs = MODELS["biased"](), global_batch(0, idle=True)
+    expected = gradients(alone := copy.deepcopy(model), loss(alone, **inputs))
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    mine, size = share_of(inputs)
+    got = gradients(model, size * loss(shard(model.train(), unit), **mine))
+    assert_same_gradients({name: full(x) for name, x in got.items()}, expected)
+
+
+@pytest.mark.parametrize("unit", ["root", "head"])
+def test_ids_supports_and_a_top_k_under_fsdp2(ranks, unit):
+    ranks.run(given_ids, unit)
+
+
 def tensor_parallel(kind, style, replicas):
     shape = (replicas, dist.get_world_size() // replicas)
     mesh = init_device_mesh("cpu", shape, mesh_dim_names=("dp", "tp"))

@@ -1,10 +1,12 @@
 """`distill_loss`, and `token_divergence` from a `TopK`."""
 
+import copy
 import math
 from functools import partial
 
 import pytest
 import torch
+from torch.nn.functional import linear, pad
 from torch.testing import assert_close
 
 import fastalign as fa
@@ -53,9 +55,11 @@ def test_a_top_k_matches_float64(kind, tail, form):
 @every_kind
 @every_tail
 @pytest.mark.parametrize(("sharpness", "count"), [(1, 8), (1, 64), (2, 64)])
-def test_a_top_k_near_agreement(kind, tail, sharpness, count):
+@pytest.mark.parametrize("offset", [0, 16])
+def test_a_top_k_near_agreement(kind, tail, sharpness, count, offset):
     hidden, head, labels = peaked((4, 16), vocabulary=500, live=1)
-    hidden, labels = (sharpness * hidden).requires_grad_(), torch.zeros_like(labels)
+    hidden, head = (pad(x, (1, 0), value=offset**0.5) for x in (sharpness * hidden, head))
+    hidden, labels = hidden.requires_grad_(), torch.zeros_like(labels)
     logits = hidden.double() @ head.double().T
     teacher = top_k(logits + 1e-3 * torch.randn_like(logits), count)
     found = fa.token_divergence(fa.LazyLogits(hidden, head), labels, teacher, kind=kind, tail=tail)
@@ -117,6 +121,53 @@ def test_a_confident_student_keeps_its_bucket():
     value, gradient = run(logits, teacher)
     assert value == pytest.approx(7 - 1.75 * math.log(2), abs=1e-4)
     assert_close(gradient, torch.tensor([0.5, -0.25, -0.125, -0.125]))
+
+
+def overconfident():
+    """A student whose buckets run from 1e-2 to below the floor, and a much softer teacher."""
+    hidden, head, labels = peaked((32,), vocabulary=1100, live=1)
+    hidden = (4 * hidden).requires_grad_()
+    logits = hidden.double() @ head.double().T
+    return hidden, head, labels, logits, top_k(logits / 5)
+
+
+@every_kind
+@pytest.mark.parametrize("form", [fa.LazyLogits, linear], ids=["head", "logits"])
+def test_an_overconfident_student_matches_float64(kind, form):
+    hidden, head, labels, logits, teacher = overconfident()
+    found = fa.token_divergence(form(hidden, head), labels, teacher, kind=kind)
+    wanted = naive_top_k(logits, teacher, kind)
+    assert_values(found, wanted)
+    assert_gradients(*(torch.autograd.grad(x.sum(), hidden) for x in (found, wanted)))
+
+
+@pytest.mark.parametrize("way", ["accelerator", "statistics"])
+def test_a_bucket_that_is_not_summed_cannot_blow_up_the_gradient(monkeypatch, way):
+    """The bucket's logits share the gradient `q − p` of their class."""
+    monkeypatch.setattr("fastalign.logprobs.divergence.top_k._sums_directly", lambda _: False)
+    logits = torch.cat([torch.randn(200, 4) + 20, torch.randn(200, 20) + 4], 1).requires_grad_()
+    ids, labels = torch.arange(4).repeat(200, 1), torch.zeros(200).long()
+    teacher, student = fa.TopK(ids, torch.full((200, 4), math.log(0.2))), logits
+    if way == "statistics":
+        student = fa.token_stats(logits, labels, ids=ids)
+    fa.distill_loss(student, labels, teacher, normalizer=1).loss.backward()
+    assert logits.grad[:, 4:].sum(1).abs().max() < 2 * 0.2
+
+
+@pytest.mark.parametrize(
+    ("made_with", "options", "message"),
+    [
+        ({"ids": [[1, 0]]}, {}, "other ids than the teacher's"),
+        ({"support": [[0, 1]]}, {}, "made with a support"),
+        ({"support": [[0, 1]]}, {"tail": "renormalize", "sft_weight": 1}, "made with a support"),
+    ],
+)
+def test_statistics_must_be_those_of_the_teachers_ids(made_with, options, message):
+    teacher, labels = fa.TopK(IDS[0, :1], LOGPROBS[0, :1]), torch.zeros(1).long()
+    picks = {"ids": teacher.ids, **{name: torch.tensor(x) for name, x in made_with.items()}}
+    stats = copy.copy(fa.token_stats(torch.zeros(1, 5), labels, **picks))
+    with pytest.raises(ValueError, match=message):
+        fa.distill_loss(stats, labels, teacher, **options)
 
 
 def test_metrics():

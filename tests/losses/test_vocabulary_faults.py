@@ -137,6 +137,27 @@ def test_only_the_student_gets_a_gradient_and_nothing_is_overwritten(name, form)
 
 
 @every_loss
+@every_form
+def test_the_other_model_may_run_in_inference_mode(name, form):
+    data, head = Data.draw()
+    source = fa.LazyLogits if form == "head" else torch.nn.functional.linear
+    with torch.inference_mode():
+        given = data.map(torch.clone)
+        other = source(given.other, head.clone())
+    loss, _ = LOSSES[name](source(data.hidden, head), other, given)
+    assert_close(torch.autograd.grad(loss, head)[0], run(name, data, head, form)[2])
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["first to last", "last to first"])
+def test_forwards_that_await_their_backward_on_one_head(order):
+    data, head = Data.draw(hidden_size=96)  # the head's gradient has room for several caches
+    expected = {name: run(name, data, head)[2] for name in LOSSES}
+    losses = [(name, call(name, data, head).loss) for name in LOSSES]
+    for name, loss in losses[::order]:
+        assert_close(torch.autograd.grad(loss, head)[0], expected[name])
+
+
+@every_loss
 def test_autocast_and_checkpointing(name):
     data, head = Data.draw()
     data = data.map(lambda x: x.bfloat16().float(), "hidden", "other")

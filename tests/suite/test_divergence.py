@@ -67,6 +67,8 @@ def test_what_forward_keeps_changes_no_result(target, kind, dtype):
 def test_models_that_differ_by_a_thousandth(target, form, kind):
     hidden, weight, labels = peaked((2, 4), 16, 300, live=1)
     dtype = torch.float32 if form == "logits" else torch.bfloat16
+    # A real model's logits share an offset. Here it comes from one more hidden unit.
+    hidden, weight = (torch.nn.functional.pad(x, (0, 1), value=4) for x in (hidden, weight))
     gap = 1e-3 * torch.randn(300)
     student = build(target, form, hidden, weight, labels, torch.zeros(300), dtype=dtype)
     both = Both(student, build(target, form, hidden, weight, labels, gap, dtype=dtype), kind)

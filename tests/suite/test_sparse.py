@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import fastalign as fa
+from tests.losses.distillation import naive_top_k
 from tests.suite.cases import (
     DTYPES,
     FORMS,
@@ -75,14 +76,37 @@ def test_a_support_gives_the_same_bits_with_the_entropy_and_other_padding(target
 
 @pytest.mark.parametrize("form", BOTH)
 def test_near_agreement_with_a_teacher_in_bfloat16(target, form):
-    """The softmax's gradient and the ids' own cancel to a hundredth of either."""
+    """The softmax's gradient and the ids' own cancel to a hundredth of either.
+
+    The logits' shared offset is a bias. As part of each row of the head, it would multiply the
+    rounding of the logits' gradient into `dh`, as it does in plain PyTorch.
+    """
     logits = torch.cat([torch.randn(4, 5), torch.randn(4, 40) - 16], 1).bfloat16()
-    case = with_logits(target, form, logits, [0, 1, 7, 2], dtype=torch.bfloat16)
+    offset = torch.full((45,), 16)
+    case = with_logits(target, form, logits, [0, 1, 7, 2], bias=offset, dtype=torch.bfloat16)
     ids, exact = torch.arange(5).repeat(4, 1), case.exact()
-    teacher = (logits[:, :5] + 0.01 * torch.randn(4, 5)).softmax(1)
+    teacher = (exact.whole_logits().detach()[:, :5] + 0.01 * torch.randn(4, 5)).softmax(1)
     found = fused(case, (), ids=ids.to(target.device)).id_logprobs
     wanted = exact.gradients(naive(exact, ids).id_logprobs, teacher)
     assert_gradients(case.gradients(found, teacher), wanted)
+
+
+@pytest.mark.parametrize("form", BOTH)
+def test_a_bucket_that_is_lost_in_the_students_rounding(target, form):
+    """It holds 1e-6, and the teacher's a quarter. One label is inside it."""
+    logits = torch.cat([torch.randn(3, 4) + 32, torch.randn(3, 20) + 16], 1)
+    case = with_logits(target, form, logits, [0, 9, 2])
+    teacher = fa.TopK(torch.arange(4).repeat(3, 1), torch.randn(3, 4).log_softmax(1) - 0.3)
+    exact, given = case.exact(), teacher.to(target.device)
+    found = fa.token_divergence(case.source(), case.labels, given, **case.common)
+    wanted = naive_top_k(exact.whole_logits(), teacher)
+    gradients = case.gradients(found), exact.gradients(wanted)
+    if target.device == "cpu":
+        assert_values(found, wanted)
+        assert_gradients(*gradients)
+    # Only a CPU sums such a bucket directly, but nothing cancels at the ids on any device.
+    at_ids = [x[-1][:4] if form == "head" else x[-1][:, :4] for x in gradients]
+    assert relative_error(*at_ids) < 1e-3
 
 
 @pytest.mark.parametrize("form", BOTH)

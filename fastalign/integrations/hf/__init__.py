@@ -133,7 +133,7 @@ def token_stats(
         aux_loss=getattr(output, "aux_loss", None),
         router_logits=getattr(output, "router_logits", None),
     )
-    return with_origin(stats, call.packing.origin(stats.logprobs.device))
+    return with_origin(stats, call.packing.origin(stats.logprobs.device), ids, support)
 
 
 def token_divergence(

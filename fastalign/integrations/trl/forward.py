@@ -171,7 +171,7 @@ class Fused:
         if epsilon:
             found["logprobs"] = found["logprobs"].lerp(values["mean_logprobs"], epsilon)
         if ids is not None:
-            # An id outside the support has −∞, which TRL would multiply by 0.
+            # An id that the model rules out has −∞, which TRL would multiply by 0.
             scores = values["id_logprobs"]
             found["score_log_probs"] = scores.clamp(min=torch.finfo(scores.dtype).min)
         # TRL leaves out the first position. Copies, since FSDP2 warns of a view.

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fastalign.backends.interface import IGNORED, Incoming, Stats
 from fastalign.backends.per_token import chosen_first, per_token
-from fastalign.logprobs.entries import Picked, chain_rule, whole_gradient
+from fastalign.logprobs.entries import Picked, away_from_picks, chain_rule, whole_gradient
 from fastalign.logprobs.head_call import HeadCall, check_still_there, numbers_of, start_walk
 from fastalign.logprobs.records import dense
 from fastalign.logprobs.sharding import Shard
@@ -39,11 +39,13 @@ class Upstream:
         stats: Stats,
         incoming: Incoming,
         picked: Picked | None = None,
+        grad_outside: Tensor | None = None,
     ) -> None:
         self.call, self.shard, self.needs = call, shard, Needs(*call.needs)
         # Saved-tensor hooks may give any tensor back with other strides.
         self.stats, self._order = dense(stats), live.order.contiguous()
-        self.incoming, self.picked = dense(incoming), picked
+        self.incoming, self.picked = dense(away_from_picks(incoming, grad_outside)), picked
+        self._at_picks = None if grad_outside is None else dense(incoming)
         self._live_count: int = live.summary.tolist()[0]
         self._steps = per_token(call.backend, stats.logprobs)
         self._all_live = self._live_count == call.targets.shape[0]
@@ -103,8 +105,10 @@ class Upstream:
         entries = None
         if self.picked is not None:
             picked = self.picked.at(self.subset, self.shard.start)
-            chain = chain_rule(walk.rows, picked.logits)
-            entries = whole_gradient(picked, walk.rows.targets, coefficients, *chain)
+            chain, own = chain_rule(walk.rows, picked.logits), coefficients
+            if self._at_picks is not None:
+                own = self._steps.coefficients(walk.rows, self.stats, self._at_picks, self.subset)
+            entries = whole_gradient(picked, walk.rows.targets, own, *chain)
         return walk.differentiate(self.needs, coefficients, cache, slots, weight_grad, entries)
 
 

@@ -87,8 +87,7 @@ def token_divergence(
     if isinstance(teacher, TopK):
         check_inplace(student, targets)
         classes = read_classes(teacher, targets)
-        _, id_logprobs = score_student(student, classes, targets, walks=tail == "bucket")
-        divergence = over_classes(id_logprobs, classes, *options)
+        divergence = over_classes(score_student(student, classes, targets, tail), classes, *options)
     else:
         divergence, _ = over_vocabulary(student, teacher, targets, options)
     return divergence.view(targets.sequences.shape).clone()

@@ -80,16 +80,24 @@ class Teacher(NamedTuple):
     teacher_group: str | None
 
 
-def describe(source: Tensor | LazyLogits, trains: bool) -> tuple[Student, list[bool]]:
+def describe(source: Tensor | LazyLogits) -> tuple[Student, list[bool]]:
     """A model as an operator takes it, and the fields of its `Needs`."""
     if isinstance(source, LazyLogits):
         fields, needs = head_of(source)
     else:
         fields = as_batch(source), None, None, None, [], [], None, source.dtype, None
         needs = [torch.is_grad_enabled() and source.requires_grad, False, False]
-    if not trains:
-        fields = tuple(x.detach() if isinstance(x, Tensor) else x for x in fields)
     return Student(*fields), needs
+
+
+def as_teacher(model: Student, is_saved: bool) -> Teacher:
+    """With no gradient. What inference mode has made cannot be saved for backward, so is copied."""
+
+    def constant(x: Tensor) -> Tensor:
+        copies = is_saved and not torch.compiler.is_compiling() and x.is_inference()
+        return x.detach().clone() if copies else x.detach()
+
+    return Teacher(*(constant(x) if isinstance(x, Tensor) else x for x in model))
 
 
 class Call:

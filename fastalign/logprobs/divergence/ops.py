@@ -13,7 +13,14 @@ from fastalign.backends.divergence import Constant
 from fastalign.backends.interface import IGNORED
 from fastalign.logprobs.backward.cached import AUTO
 from fastalign.logprobs.backward.shortlist import give_up
-from fastalign.logprobs.divergence.calls import Call, Scoring, Student, Teacher, describe
+from fastalign.logprobs.divergence.calls import (
+    Call,
+    Scoring,
+    Student,
+    Teacher,
+    as_teacher,
+    describe,
+)
 from fastalign.logprobs.divergence.schedule import Schedule
 from fastalign.logprobs.divergence.sides import stored
 from fastalign.logprobs.head_call import numbers_of
@@ -52,8 +59,7 @@ def compare(
     jsd_weight: float,
 ) -> tuple[Tensor, Tensor]:
     """Flat: the divergence, and the student's entropy with no gradient."""
-    ours, needs = describe(student, trains=True)
-    theirs, _ = describe(teacher, trains=False)
+    (ours, needs), (theirs, _) = describe(student), describe(teacher)
     dtype = torch.float64 if torch.float64 in (ours.dtype, theirs.dtype) else torch.float32
     cache = student._cache if isinstance(student, LazyLogits) else None
     # Logits on an accelerator are read where they lie, to spare a sync.
@@ -72,7 +78,7 @@ def compare(
         jsd_weight=torch.as_tensor(scalar(jsd_weight), dtype=torch.float64, device="cpu"),
         cache_bytes=AUTO if isinstance(cache, str) else cache,
     )
-    found = divergence_forward(ours, Teacher(*theirs), scoring)
+    found = divergence_forward(ours, as_teacher(theirs, is_saved=any(needs)), scoring)
     return found.divergence, found.entropy
 
 

@@ -1,8 +1,10 @@
 """A divergence from a teacher of which only some ids are known, in plain PyTorch.
 
 Each side becomes a distribution over a few classes: the teacher's ids, and with `tail="bucket"` one
-more for all the rest. The student's come from the primitive's `ids=`. The arithmetic is float64,
-since a bucket is 1 less a sum that is nearly 1, and the arrays are only `[N, K]`.
+more for all the rest. The arithmetic is float64, since the arrays are only `[N, K]`.
+
+The student's bucket is 1 less a sum that is nearly 1, so all the rounding of its log-probs lands
+there. On a CPU, the few tokens for which that matters have their bucket summed directly.
 """
 
 from __future__ import annotations
@@ -14,11 +16,14 @@ import torch
 from torch import Tensor
 
 from fastalign.arguments import both, log, require
-from fastalign.backends.interface import accumulator_dtype
+from fastalign.backends.interface import Detail, accumulator_dtype
 from fastalign.backends.plain_divergence import widen
+from fastalign.logprobs.entries import below_maximum
 from fastalign.logprobs.lazy import LazyLogits
-from fastalign.logprobs.sparse.picks import PADDING, flat_ids
-from fastalign.logprobs.stats import compute
+from fastalign.logprobs.sparse import measure
+from fastalign.logprobs.sparse.outside import log_sum_outside
+from fastalign.logprobs.sparse.picks import PADDING, Plan, flat_ids, picks_of
+from fastalign.logprobs.stats import check_logits, compute
 from fastalign.logprobs.targets import Targets
 from fastalign.logprobs.top_k import TopK
 
@@ -29,6 +34,9 @@ MIN_BUCKET = 1e-7
 
 #: How far the log of a teacher's mass may exceed 0. Rounding to bfloat16 stays well below it.
 MAX_EXCESS = 0.05
+
+# What rounding may add to a token's divergence: at most this, and this share of the batch's mean.
+_MAX_ERROR, _MAX_SHARE = 1e-4, 0.01
 
 
 class Classes(NamedTuple):
@@ -44,9 +52,44 @@ class Classes(NamedTuple):
     logprobs: Tensor
     valid: Tensor | None
 
-    def mass(self, logprobs: Tensor) -> Tensor:
-        """`[N]`: the probability that either side's `logprobs[N, K]` give to these ids."""
-        return logprobs.detach().exp().masked_fill(self.ids == PADDING, 0).sum(1)
+    def align(self, logprobs: Tensor) -> Tensor:
+        """The student's `logprobs[N, K]`, in the form of the teacher's."""
+        return logprobs.to(self.logprobs.dtype).masked_fill(self.ids == PADDING, -math.inf)
+
+
+class Scores(NamedTuple):
+    """The student, flat.
+
+    Attributes:
+        logprobs: Of the labels.
+        id_logprobs: From `Classes.align`. With `bucket`, they need only be normalized together.
+        bucket: The mass outside the ids, which rounding may have made negative.
+        rounding: How far `bucket` may be off.
+    """
+
+    logprobs: Tensor
+    id_logprobs: Tensor
+    bucket: Tensor
+    rounding: Tensor
+
+    @staticmethod
+    def of(
+        logprobs: Tensor, id_logprobs: Tensor, classes: Classes, largest: Tensor | None = None
+    ) -> Scores:
+        """From the primitive's log-probs. `largest` is each token's largest logit, if known."""
+        values = classes.align(id_logprobs)
+        # A logit's rounding grows with its size. The likeliest id adds the least, since the
+        # primitive takes its log-prob from the other entries.
+        size = 16 if largest is None else largest.abs().clamp(min=16)
+        units = 16 - 4 * size * values.detach().amax(1).expm1()
+        return Scores(
+            logprobs, values, 1 - mass(values), torch.finfo(id_logprobs.dtype).eps * units
+        )
+
+
+def mass(logprobs: Tensor) -> Tensor:
+    """`[N]`. Not `logsumexp`, whose gradient is NaN for a student that rules out every id."""
+    return logprobs.exp().sum(1)
 
 
 def read_classes(teacher: TopK, targets: Targets) -> Classes:
@@ -76,36 +119,69 @@ def read_classes(teacher: TopK, targets: Targets) -> Classes:
 
 
 def score_student(
-    student: Tensor | LazyLogits, classes: Classes, targets: Targets, walks: bool
-) -> tuple[Tensor, Tensor]:
-    """The log-probs of the label and of the classes' ids.
-
-    Args:
-        walks: Whether to normalize over the vocabulary. If not, only those few logits are computed,
-            and each token's log-probs are off by a constant.
-    """
+    student: Tensor | LazyLogits, classes: Classes, targets: Targets, tail: str, nll: bool = False
+) -> Scores:
+    """With `nll`, the labels' log-probs are those of the whole vocabulary for either `tail`."""
+    if tail == "bucket":
+        return _with_bucket(student, classes, targets)
     shape, support = targets.sequences.shape, None
-    if not walks:
+    if not nll:  # only those few logits are computed, and each token's are off by a constant
         support = torch.cat([classes.ids, targets.ids[:, None]], 1)
         support = support.view(*shape, support.shape[1])
     ids = classes.ids.view(*shape, classes.ids.shape[1])
     fields = compute("student", student, targets, (), False, ids=ids, support=support)
     logprobs = fields["logprobs"]
-    # Where a bad label cannot raise it makes its own log-prob NaN, which must reach the result.
-    return logprobs, fields["id_logprobs"] * torch.where(logprobs.isnan(), torch.nan, 1)[:, None]
+    return Scores.of(logprobs, _or_nan(fields["id_logprobs"], logprobs), classes)
+
+
+def _or_nan(id_logprobs: Tensor, logprobs: Tensor) -> Tensor:
+    """Where a bad label cannot raise it makes its own log-prob NaN, which must reach the result."""
+    return id_logprobs * torch.where(logprobs.isnan(), torch.nan, 1)[:, None]
+
+
+def _with_bucket(student: Tensor | LazyLogits, classes: Classes, targets: Targets) -> Scores:
+    """The ids and the bucket each have the gradient of their own logits, so nothing cancels."""
+    check_logits("student", student, targets)
+    picks = picks_of(targets, classes.ids, None)
+    found = measure(student, targets, picks, Plan(walks=True, keeps=True))
+    maximum, log_sum = found.details[: Detail.LOG_SUM + 1]
+    values = below_maximum(found.id_logits, maximum, log_sum) - log_sum[:, None]
+    scores = Scores.of(found.logprobs, _or_nan(values, found.logprobs), classes, maximum)
+    bucket, rounding = scores.bucket.detach(), scores.rounding
+    if _sums_directly(bucket):
+        rough = _is_rough(scores, classes) & targets.sequences.live
+        exact = (log_sum_outside(student, targets, classes.ids, rough) - maximum - log_sum).exp()
+        bucket, rounding = torch.where(rough, exact, bucket), rounding.masked_fill(rough, 0)
+    return Scores(scores.logprobs, scores.id_logprobs, bucket + found.outside, rounding)
+
+
+def _sums_directly(bucket: Tensor) -> bool:
+    return bucket.is_cpu
+
+
+def _is_rough(scores: Scores, classes: Classes) -> Tensor:
+    """`[N]`: whether the bucket's rounding could show in the divergence or its gradient."""
+    ours, rounding = scores.bucket.detach(), scores.rounding
+    gap = (1 - mass(classes.logprobs) - ours).abs() + rounding
+    error = rounding * gap / (ours - rounding).clamp(min=MIN_BUCKET)
+    rest = _kl_terms(classes.logprobs, scores.id_logprobs.detach()).sum(1).nan_to_num(0, 1)
+    mean = rest.sum() / (classes.ids != PADDING).any(1).sum().clamp(min=1)
+    return error > (_MAX_SHARE * mean).clamp(max=_MAX_ERROR)
 
 
 def over_classes(
-    id_logprobs: Tensor, classes: Classes, kind: str, jsd_weight: float, tail: str
+    scores: Scores, classes: Classes, kind: str, jsd_weight: float, tail: str
 ) -> Tensor:
-    """`[N]`: the divergence of a student whose log-probs at the classes' ids are given."""
-    is_padding = classes.ids == PADDING
+    """`[N]`: the divergence."""
     # An ignored position has no class. Two equal rows there give 0, and no NaN in backward.
-    is_empty = is_padding.all(1, keepdim=True)
-    log_p, log_q = (
-        _complete(x.masked_fill(is_padding, -math.inf).masked_fill(is_empty, 0), tail)
-        for x in (classes.logprobs, id_logprobs.to(classes.logprobs.dtype))
-    )
+    is_empty = (classes.ids == PADDING).all(1, keepdim=True)
+    if tail == "bucket":
+        log_p, log_q, agree = _with_buckets(classes.logprobs, scores)
+    else:
+        log_p, log_q = (
+            x.masked_fill(is_empty, 0).log_softmax(1)
+            for x in (classes.logprobs, scores.id_logprobs)
+        )
     if kind == "forward_kl":
         terms = _kl_terms(log_p, log_q)
     elif kind == "reverse_kl":
@@ -117,32 +193,30 @@ def over_classes(
         terms = jsd_weight * _kl_terms(log_p, log_m) + (1 - jsd_weight) * _kl_terms(log_q, log_m)
     divergence = terms.sum(1)
     if tail == "bucket":
-        unresolved = _buckets_agree(log_p, log_q.detach(), id_logprobs.dtype)
-        divergence = divergence - torch.where(unresolved, terms[:, -1].detach(), 0)
-    divergence = divergence.masked_fill(is_empty[:, 0], 0).to(id_logprobs.dtype)
+        divergence = divergence - torch.where(agree, terms[:, -1].detach(), 0)
+    divergence = divergence.masked_fill(is_empty[:, 0], 0).to(scores.logprobs.dtype)
     if classes.valid is None:
         return divergence
     return divergence * torch.where(classes.valid, 1, torch.nan)
 
 
-def _complete(logprobs: Tensor, tail: str) -> Tensor:
-    """Log-probs over the classes, which add up to 1."""
-    if tail == "renormalize":
-        return logprobs.log_softmax(1)
-    # Not `logsumexp`, whose gradient is NaN for a student that rules out every id.
-    bucket = (1 - logprobs.exp().sum(1, keepdim=True)).clamp(min=MIN_BUCKET)
-    return torch.cat([logprobs, bucket.log()], 1)
+def _with_buckets(log_p: Tensor, scores: Scores) -> tuple[Tensor, Tensor, Tensor]:
+    """Both sides' log-probs over the classes, and whether the buckets agree within the rounding.
 
-
-def _buckets_agree(log_p: Tensor, log_q: Tensor, dtype: torch.dtype) -> Tensor:
-    """`[N]`: whether the buckets differ by no more than the rounding of the student's log-probs.
-
-    That rounding all lands in the bucket. Where the bucket is as small, its term is noise of the
-    same size, which near agreement is more than the whole divergence. The likeliest id adds the
-    least, since the primitive takes its log-prob from the other entries.
+    The term of two that do is noise, which near agreement is more than the whole divergence.
     """
-    rounding = torch.finfo(dtype).eps * (16 - 64 * log_q[:, :-1].amax(1).expm1())
-    return (log_p[:, -1].exp() - log_q[:, -1].exp()).abs() < rounding
+    theirs, ours, rounding = 1 - mass(log_p), scores.bucket.detach(), scores.rounding
+    agree = (theirs - ours).abs() < rounding
+    # One that is lost in the rounding is taken as near the teacher's as it may be. The forward KL
+    # divides by it, so that one too small would blow up the gradient.
+    nearest = theirs.clamp(ours - rounding, ours + rounding)
+    ours = scores.bucket + torch.where(ours < rounding, nearest - ours, 0)
+    total = mass(scores.id_logprobs) + ours
+    sides = (log_p, theirs), (scores.id_logprobs - total.log()[:, None], ours / total)
+    log_p, log_q = (
+        torch.cat([ids, bucket.clamp(min=MIN_BUCKET).log()[:, None]], 1) for ids, bucket in sides
+    )
+    return log_p, log_q, agree
 
 
 def _kl_terms(log_a: Tensor, log_b: Tensor) -> Tensor:

@@ -18,7 +18,7 @@ from fastalign.logprobs.lazy import LazyLogits
 from fastalign.logprobs.sparse.head_ops import measure_hidden
 from fastalign.logprobs.sparse.largest import largest
 from fastalign.logprobs.sparse.logits_ops import measure_logits
-from fastalign.logprobs.sparse.picks import PADDING, Measured, Plan, flat_ids, picks_of
+from fastalign.logprobs.sparse.picks import PADDING, Measured, Picks, Plan, flat_ids, picks_of
 from fastalign.logprobs.targets import Targets
 from fastalign.logprobs.top_k import TopK
 
@@ -45,15 +45,11 @@ def sparse_fields(
         keeps=support is None or has_normalizer,
     )
     extras = any(name != "logsumexp" for name in outputs)
-    if isinstance(logits, LazyLogits):
-        if entropy_grad is False and (ids is not None or has_normalizer):
-            entropy_grad = None  # False promises that only the label's log-prob has a gradient
-        found = measure_hidden(logits, targets, picks, plan, extras, entropy_grad)
-    else:
-        found = measure_logits(logits, targets, picks, plan, extras)
+    if entropy_grad is False and (ids is not None or has_normalizer):
+        entropy_grad = None  # False promises that only the label's log-prob has a gradient
+    found = measure(logits, targets, picks, plan, extras, entropy_grad)
 
-    fields: dict[str, Any] = {"logprobs": found.logprobs}
-    fields |= {name: _output(found, name) for name in outputs}
+    fields: dict[str, Any] = {"logprobs": found.logprobs, **{x: _output(found, x) for x in outputs}}
     if support is not None:
         width = 0 if ids is None else ids.shape[1]
         at_ids, at_label, at_support = found.id_logits.split([width, 1, support.shape[1]], 1)
@@ -68,6 +64,20 @@ def sparse_fields(
         best, values = largest(logits, targets, top_k)
         fields["top_k"] = TopK(best, _over_vocabulary(found, values, best, targets.ids).detach())
     return fields
+
+
+def measure(
+    logits: Tensor | LazyLogits,
+    targets: Targets,
+    picks: Picks,
+    plan: Plan,
+    extras: bool = False,
+    entropy_grad: bool | None = None,
+) -> Measured:
+    """Runs the operator for that form of logits."""
+    if isinstance(logits, LazyLogits):
+        return measure_hidden(logits, targets, picks, plan, extras, entropy_grad)
+    return measure_logits(logits, targets, picks, plan, extras)
 
 
 def _output(found: Measured, name: str) -> Tensor:

@@ -121,9 +121,8 @@ def _sparse_head_backward(
         give_up(head_ops.DROPPED if picked is None else SPARSE)
     with torch._C._DisableAutocast():
         if which.dense or picked is None:
-            upstream = Upstream(
-                call, live, shard, saved.stats(), incoming.per_logit(shard.vocabulary), picked
-            )
+            incoming, outside = incoming.per_logit(shard.vocabulary), grads.grad_outside
+            upstream = Upstream(call, live, shard, saved.stats(), incoming, picked, outside)
             found = (way or Recompute()).gradients(upstream)
             return head_ops.by_position(call, shard, upstream.subset, found)
         positions = head_ops.live_positions(live)
@@ -141,7 +140,7 @@ def _alone(call: HeadCall, shard: sharding.Shard, positions: Tensor, picked: Pic
 def _differentiate(
     call: HeadCall, live: LiveRows, picks: Picks, saved: Measured, grads: Measured
 ) -> dict[str, Tensor | None]:
-    dense = any(x is not None for x in (grads.logprobs, grads.entropy, grads.log_sum, grads.mean))
+    dense = any(getattr(grads, name) is not None for name in DIFFERENTIABLE if name != "id_logits")
     found = sparse_head_backward(call, live, picks, saved, *saved.incoming(grads), _Dense(dense))
     return head_ops.wanted_gradients(call, found)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -12,7 +13,7 @@ from fastalign.backends.torch import TorchBackend, widened_rows
 from fastalign.logprobs import head_ops, sharding
 from fastalign.logprobs.head_call import HeadCall, call_of, start_walk
 from fastalign.logprobs.lazy import LazyLogits
-from fastalign.logprobs.logits_ops import as_batch
+from fastalign.logprobs.logits_ops import logits_of
 from fastalign.logprobs.operators import operator
 from fastalign.logprobs.slabs import Walk
 from fastalign.logprobs.sparse.picks import PADDING
@@ -36,9 +37,18 @@ def largest(logits: Tensor | LazyLogits, targets: Targets, count: int) -> Larges
         if isinstance(logits, LazyLogits):
             live = head_ops.find_live_rows(targets)
             return largest_of_head(call_of(logits, targets), live, _Count(count))
-        inverse_temperature = targets.inverse_temperature(accumulator_dtype(logits.dtype))
-        call = Logits(as_batch(logits), targets.ids, inverse_temperature, targets.shift)
-        return largest_of_logits(call, _Count(count))
+        return largest_of_logits(logits_of(logits, targets), _Count(count))
+
+
+def plain_logits(
+    call: HeadCall, shard: sharding.Shard, positions: Tensor
+) -> Iterator[tuple[int, Tensor]]:
+    """This rank's `z[n, c]` at `positions` in pieces, each with its first id. Turn autocast off."""
+    own = start_walk(call._replace(backend="torch"), shard, positions)
+    kernels = TorchBackend().slab_kernels(own.rows)
+    for slab in Walk(own.backend, own.head, own.rows, kernels).slabs():
+        for start, z in kernels.logits(slab):
+            yield shard.start + start, z
 
 
 def _nothing(targets: Tensor, count: int, dtype: torch.dtype) -> Largest:
@@ -79,12 +89,9 @@ def _largest_of_head(call: HeadCall, live: LiveRows, count: _Count) -> Largest:
         return out
     best = _nothing(positions, top_k, call.dtype)
     with torch._C._DisableAutocast():
-        own = start_walk(call._replace(backend="torch"), shard, positions)
-        kernels = TorchBackend().slab_kernels(own.rows)
-        for slab in Walk(own.backend, own.head, own.rows, kernels).slabs():
-            for start, z in kernels.logits(slab):
-                values, ids = z.topk(min(top_k, z.shape[1]), sorted=False)
-                best = _best([best.ids, ids + (shard.start + start)], [best.logits, values], top_k)
+        for start, z in plain_logits(call, shard, positions):
+            values, ids = z.topk(min(top_k, z.shape[1]), sorted=False)
+            best = _best([best.ids, ids + start], [best.logits, values], top_k)
     if shard.group is not None:
         best = _best(list(shard.gather(best.ids)), list(shard.gather(best.logits)), top_k)
     out.ids[positions], out.logits[positions] = best

@@ -9,7 +9,7 @@ from fastalign.backends import moments as algebra
 from fastalign.backends.interface import IGNORED, Coefficient, Entries, Incoming, Logits, Stats
 from fastalign.backends.sparse import write_entries
 from fastalign.logprobs import logits_ops
-from fastalign.logprobs.entries import whole_gradient
+from fastalign.logprobs.entries import away_from_picks, whole_gradient
 from fastalign.logprobs.logits_ops import Gradient, LogitsOptions
 from fastalign.logprobs.operators import Derivative, operator
 from fastalign.logprobs.sparse.picks import (
@@ -69,7 +69,8 @@ def _sparse_logits_backward_into(
     gradient: Gradient,
 ) -> None:
     incoming, stats = incoming.per_logit(logits.values.shape[2]), saved.stats()
-    logits_ops.write_gradient(logits, options, stats, incoming, gradient.out)
+    elsewhere = away_from_picks(incoming, grads.grad_outside)
+    logits_ops.write_gradient(logits, options, stats, elsewhere, gradient.out)
     if (picked := grads.of(picks, saved)) is None:
         return
     factor = 1.0 if logits.inverse_temperature is None else logits.inverse_temperature
@@ -77,7 +78,7 @@ def _sparse_logits_backward_into(
     coefficients[Coefficient.BASE :] *= factor
     factor = factor if isinstance(factor, float) else factor[:, None]
     ids, values = whole_gradient(picked, logits.targets, coefficients, factor, 1.0)
-    active = picked.is_nonzero() & (logits.targets != IGNORED)
+    active = (picked.is_nonzero() | elsewhere.is_nonzero()) & (logits.targets != IGNORED)
     ids = ids.masked_fill(~active[:, None], PADDING)
     write_entries(gradient.out, 0, Entries(_by_row(ids, logits), _by_row(values, logits)))
 

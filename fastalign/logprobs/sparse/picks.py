@@ -16,7 +16,7 @@ from fastalign.logprobs.targets import Targets
 PADDING = -1
 
 #: The fields of `Measured` that have gradients.
-DIFFERENTIABLE = ("logprobs", "entropy", "log_sum", "mean", "id_logits")
+DIFFERENTIABLE = ("logprobs", "entropy", "log_sum", "mean", "id_logits", "outside")
 
 
 class Picks(NamedTuple):
@@ -44,9 +44,10 @@ class Plan(NamedTuple):
 
 
 class PickGrads(NamedTuple):
-    """The gradient of `Measured.id_logits`, if it has one."""
+    """The gradients of those fields of `Measured`. The second comes only with the first."""
 
     grad_id_logits: Tensor | None
+    grad_outside: Tensor | None
 
     def of(self, picks: Picks, saved: Measured) -> Picked | None:
         """With the ids and the logits that it belongs to."""
@@ -56,12 +57,14 @@ class PickGrads(NamedTuple):
 
 
 class Measured(NamedTuple):
-    """The `Stats`, and three more results that have gradients. All hold 0 where nothing is.
+    """The `Stats`, and four more results that have gradients. All hold 0 where nothing is.
 
     Attributes:
         log_sum: `Detail.LOG_SUM`, with the gradient of the whole `logsumexp`.
         mean: `Detail.MEAN_LOGIT`.
         id_logits: `[N, K]`, the `z` of the `Picks`.
+        outside: 0, with the gradient of `Σ exp(z − c)` over the columns that are not picked, where
+            the constant `c` is the `logsumexp`.
         key: See `logprobs.head_ops`.
     """
 
@@ -71,18 +74,19 @@ class Measured(NamedTuple):
     log_sum: Tensor
     mean: Tensor
     id_logits: Tensor
+    outside: Tensor
     key: Tensor
 
     @staticmethod
     def of(stats: Stats, id_logits: Tensor, key: Tensor) -> Measured:
         """An operator's results may not share memory."""
         log_sum, mean = (stats.details[int(x)].clone() for x in (Detail.LOG_SUM, Detail.MEAN_LOGIT))
-        return Measured(*stats, log_sum, mean, id_logits, key)
+        return Measured(*stats, log_sum, mean, id_logits, torch.zeros_like(mean), key)
 
     def incoming(self, grads: Measured) -> tuple[Incoming, PickGrads]:
         """From autograd's. `Incoming.per_logit` is still to be applied."""
         incoming = Incoming(*Incoming.of(self, grads)[:2], grads.log_sum, grads.mean)
-        return incoming, PickGrads(grads.id_logits)
+        return incoming, PickGrads(grads.id_logits, grads.outside)
 
     def stats(self) -> Stats:
         """The first fields."""

@@ -133,7 +133,7 @@ def _check_picks(batch: Batch, student: TokenStats, classes: Classes, whole: boo
         ((ids.to(batch.device).reshape_as(classes.ids) == classes.ids) | (classes.ids < 0)).all(),
         "student was made with other ids than the teacher's. Make it with ids=teacher.ids.",
     )
-    return classes._replace(valid=both(classes.valid, agrees))
+    return Classes(classes.ids, classes.logprobs, both(classes.valid, agrees))
 
 
 def _given(student: TokenStats, teacher: TopK) -> Tensor:

@@ -70,11 +70,11 @@ def test_loss_and_batch_statistics(ranks, name):
 
 def with_a_sharded_head():
     torch.manual_seed(0)
-    data, head = distillation.Data.draw()
-    data.hidden.detach()[0] *= 4  # a TopK's bucket is then summed directly
+    usual, head = distillation.Data.draw()
+    sharp = usual.map(lambda x: 3 * x, "hidden")  # whose buckets are summed directly
     rows = torch.arange(len(head)).tensor_split(dist.get_world_size())[dist.get_rank()]
     for name, loss in distillation.LOSSES.items():
-        results = []
+        data, results = sharp if name == "bucket" else usual, []
         for part, group in ((head, None), (head[rows], dist.group.WORLD)):
             sides = (LazyLogits(x, part, process_group=group) for x in (data.hidden, data.other))
             found = loss(*sides, data)

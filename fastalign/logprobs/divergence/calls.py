@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -97,7 +97,8 @@ def as_teacher(model: Student, is_saved: bool) -> Teacher:
         copies = is_saved and not torch.compiler.is_compiling() and x.is_inference()
         return x.detach().clone() if copies else x.detach()
 
-    return Teacher(*(constant(x) if isinstance(x, Tensor) else x for x in model))
+    fields: list[Any] = [constant(x) if isinstance(x, Tensor) else x for x in model]
+    return Teacher(*fields)
 
 
 class Call:

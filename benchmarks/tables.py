@@ -31,17 +31,19 @@ def timed(entry: Results) -> dict[str, Results]:
     return {name: result for name, result in entry["contenders"].items() if "seconds" in result}
 
 
-def _speed_up(entry: Results, *, huge_pages: bool, ours: str = "fastalign") -> str:
-    """Over the fastest peer, with or without the one that needs an environment variable."""
-    results = timed(entry)
-    if huge_pages and not any(CONTENDERS[name].environment for name in results):
-        return ""
-    times = [
-        result["seconds"]
-        for name, result in results.items()
-        if is_peer(name) and (huge_pages or not CONTENDERS[name].environment)
-    ]
-    return f"{min(times) / results[ours]['seconds']:.2f}×" if times and ours in results else ""
+def _fastest_peer(entry: Results) -> Results | None:
+    peers = [result for name, result in timed(entry).items() if is_peer(name)]
+    return min(peers, key=lambda result: result["seconds"], default=None)
+
+
+def _speed_up(entry: Results, ours: str = "fastalign") -> str:
+    """Over the fastest peer."""
+    peer, own = _fastest_peer(entry), timed(entry).get(ours)
+    return f"{peer['seconds'] / own['seconds']:.2f}×" if peer and own else ""
+
+
+def _memory(result: Results | None) -> str:
+    return f"{result['extra_mib']:,.0f} MiB" if result else ""
 
 
 def _share(entry: Results) -> str:
@@ -77,93 +79,48 @@ def _group(results: Results, group: str) -> list[tuple[Case, Results]]:
     return [(Case(**entry["case"]), entry) for entry in entries]
 
 
-def exact(results: Results) -> str:
-    """The main cases."""
-    header = ["Case", "Shape", "Time", "Over the fastest peer", "If that has huge pages"]
-    header += ["Extra memory", "Share of the limit"]
-    return _table(
-        header,
-        (
-            [
-                f"`{case.name}`",
-                case.describe(),
-                duration(entry["contenders"]["fastalign"]["seconds"]),
-                _speed_up(entry, huge_pages=False),
-                _speed_up(entry, huge_pages=True),
-                f"{entry['contenders']['fastalign']['extra_mib']:,.0f} MiB",
-                _share(entry),
-            ]
-            for case, entry in _group(results, "main")
-        ),
+def exact(results: Results, group: str = "main") -> str:
+    """A group of cases, with the default cache and, where it holds more, with "auto"."""
+    header = ["Case", "Shape", "Time", "Over the fastest peer", 'With `"auto"`']
+    rows = (
+        [
+            f"`{case.name}`",
+            case.describe(),
+            duration(entry["contenders"]["fastalign"]["seconds"]),
+            _speed_up(entry),
+            _speed_up(entry, "fastalign-auto"),
+            _share(entry),
+        ]
+        for case, entry in _group(results, group)
     )
+    return _table([*header, "Share of the limit"], rows)
 
 
 def shortlist(results: Results) -> str:
     """The real cases, exact and with `grad_noise`."""
-    header = ["Case", "Shape", "Exact", "With `grad_noise`", "If the peer has huge pages"]
+    header = ["Case", "Shape", "Exact", "With `grad_noise`"]
     header += ["Time", "Share kept", "Extra memory", "The peer's memory"]
-    rows = []
+    rows, name = [], "fastalign-shortlist"
     for case, entry in _group(results, "real"):
-        name = "fastalign-shortlist"
-        ours, peer = entry["contenders"][name], entry["contenders"]["compiled"]
-        head = ", frozen head" if case.head == "frozen" else ""
+        ours, head = entry["contenders"][name], ", frozen head" if case.head == "frozen" else ""
         rows.append(
             [
                 f"`{case.name}`",
                 f"{case.live_tokens:,} tokens of {case.text}{head}",
-                _speed_up(entry, huge_pages=False),
-                *(_speed_up(entry, huge_pages=x, ours=name) for x in (False, True)),
+                _speed_up(entry),
+                _speed_up(entry, name),
                 duration(ours["seconds"]),
                 f"{ours['kept_share']:.1%}",
-                *(f"{x:,.0f} MiB" for x in (ours["extra_mib"], peer["extra_mib"])),
+                _memory(ours),
+                _memory(_fastest_peer(entry)),
             ]
         )
     return _table(header, rows)
 
 
-def auto_cache(results: Results) -> str:
-    """The main cases that have more tokens than the free cache holds."""
-    header = [
-        "Case",
-        "Default",
-        '`"auto"`',
-        "If the peer has huge pages",
-        "Extra memory",
-        "The peer's memory",
-    ]
-    name = "fastalign-auto"
-    return _table(
-        header,
-        (
-            [
-                f"`{case.name}`",
-                _speed_up(entry, huge_pages=False),
-                *(_speed_up(entry, huge_pages=x, ours=name) for x in (False, True)),
-                *(f"{entry['contenders'][x]['extra_mib']:,.0f} MiB" for x in (name, "compiled")),
-            ]
-            for case, entry in _group(results, "main")
-            if name in timed(entry)
-        ),
-    )
-
-
 def distillation(results: Results) -> str:
-    """The divergences against the fastest peer."""
-    header = ["Case", "Shape", "Over the fastest peer", "If that has huge pages"]
-    header += ['With `"auto"`', "If the peer has huge pages"]
-    rows = (
-        [
-            f"`{case.name}`",
-            case.describe(),
-            *(
-                _speed_up(entry, huge_pages=huge, ours=name)
-                for name in ("fastalign", "fastalign-auto")
-                for huge in (False, True)
-            ),
-        ]
-        for case, entry in _group(results, "distillation")
-    )
-    return f"{_table(header, rows)}\n\n{peers(results, 'distillation')}"
+    """The divergences."""
+    return f"{exact(results, 'distillation')}\n\n{peers(results, 'distillation')}"
 
 
 def sparse(results: Results) -> str:
@@ -242,20 +199,7 @@ def peers(results: Results, group: str = "main") -> str:
 
 def shapes(results: Results) -> str:
     """The shapes in between."""
-    return _table(
-        ["Case", "Shape", "Time", "Over the fastest peer", "Extra memory", "Share of the limit"],
-        (
-            [
-                f"`{case.name}`",
-                case.describe(),
-                duration(entry["contenders"]["fastalign"]["seconds"]),
-                _speed_up(entry, huge_pages=False),
-                f"{entry['contenders']['fastalign']['extra_mib']:,.0f} MiB",
-                _share(entry),
-            ]
-            for case, entry in _group(results, "shapes")
-        ),
-    )
+    return exact(results, "shapes")
 
 
 def accuracy(results: Results) -> str:

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -28,7 +29,7 @@ reference_model = copy.deepcopy(model).requires_grad_(False)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, weight_decay=0.0, fused=True)
 
 
-def collate(rows: list[tuple[str, str]]) -> dict[str, torch.Tensor]:
+def collate(rows: list[tuple[str, str]]) -> dict[str, Any]:
     """Each (prompt, reply), padded on the right. Only the reply and its end have labels."""
     ids, labels = [], []
     for prompt, reply in rows:

@@ -93,7 +93,8 @@ def _entry(name: str, member: Any, level: str) -> Iterator[str]:
 def render() -> str:
     """The page."""
     package = griffe.load("fastalign", search_paths=[ROOT], allow_inspection=False)
-    blocks, seen = [_INTRODUCTION], {}
+    blocks = [_INTRODUCTION]
+    seen: dict[str, str] = {}
     for module in (package[path] if path else package for path in MODULES):
         blocks.append(f"## `{module.path}`")
         members = {str(name): module[str(name)] for name in module.exports or ()}

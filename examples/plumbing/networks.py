@@ -91,7 +91,9 @@ def _with_adapter(args: Namespace, network: Any, name: str, saved: Any) -> Any:
         weights = peft.get_peft_model_state_dict(network, save_embedding_layers=False)
         weights |= peft.load_peft_weights(name, "cpu")
         if unknown := peft.set_peft_model_state_dict(network, weights).unexpected_keys:
-            raise SystemExit(f"the adapter {name} is for another kind of model: it has {unknown[0]}")
+            raise SystemExit(
+                f"the adapter {name} is for another kind of model: it has {unknown[0]}"
+            )
         if args.lora not in (None, saved.r):
             note(f"--lora goes on with the adapter {name}, whose rank is {saved.r}")
     for parameter in network.parameters():

@@ -1,6 +1,7 @@
 """The optimization loop: batches, accumulation, several processes, logging and resuming."""
 
 import contextlib
+import ctypes
 import math
 import re
 import sys
@@ -58,6 +59,8 @@ class Trainer:
         self._logged: dict[str, list[tuple[float, float]]] = defaultdict(list)
         self._loss = 0.0
         self.untrained = True
+        if self.device.type == "cpu":
+            _keep_freed_memory()
 
     @property
     def model(self) -> torch.nn.Module:
@@ -185,7 +188,9 @@ class Trainer:
         processes.meet()
         return list(gather_object(values))
 
-    def map(self, function: Callable[[list[Item]], list[Result]], items: list[Item]) -> list[Result]:
+    def map(
+        self, function: Callable[[list[Item]], list[Result]], items: list[Item]
+    ) -> list[Result]:
         """One result for each of `items`, with the work shared among the processes."""
         results: list[tuple[int, Result]] = []
         mine = range(self.rank, len(items), self.processes)
@@ -264,3 +269,10 @@ class Trainer:
             self.checkpoints.remove()
             print(f"Saved model/, metrics.jsonl and curves.png in {self.run.path}")
         self.accelerator.end_training()
+
+
+def _keep_freed_memory() -> None:
+    """glibc would return each step's activations and gradients to the system, and fault them in."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(-1, 2**31 - 1)  # M_TRIM_THRESHOLD
+        mallopt(-3, 2**25)  # M_MMAP_THRESHOLD, at its highest

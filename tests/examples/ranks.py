@@ -35,6 +35,16 @@ def watch(trainer_class):
     Model.__init__, trainer_class.update = remember, checked
 
 
+def run(unbroken, resumed):
+    for command in unbroken:
+        main(*command)
+    for command in resumed:
+        with stopping_at(3), contextlib.suppress(KeyboardInterrupt):
+            main(*command, "--save-every", 2)
+        assert Path(command[-1], "state-2").exists()
+        main(command[0], "--resume", command[-1])
+
+
 if __name__ == "__main__":
     sys.path.insert(0, str(EXAMPLES))
     from plumbing.run import Run
@@ -45,17 +55,9 @@ if __name__ == "__main__":
     jobs = json.loads(Path(sys.argv[1]).read_text())
 
     launched = os.environ.pop("ACCELERATE_USE_FSDP")
-    for command in jobs["replicated"]:
-        main(*command)
+    run(jobs["replicated"], jobs["replicated, resumed"])
     os.environ["ACCELERATE_USE_FSDP"] = launched
     AcceleratorState._reset_state(reset_partial_state=True)
-
     watch(Trainer)
-    for command in jobs["sharded"]:
-        main(*command)
-    for command in jobs["resumed"]:
-        with stopping_at(3), contextlib.suppress(KeyboardInterrupt):
-            main(*command, "--save-every", 2)
-        assert Path(command[-1], "state-2", "optimizer_0", "__1_0.distcp").exists()
-        main(command[0], "--resume", command[-1])
+    run(jobs["sharded"], jobs["sharded, resumed"])
     torch.distributed.destroy_process_group()

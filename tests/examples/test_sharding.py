@@ -1,6 +1,7 @@
-"""Every trainer under FSDP2, on two processes that `accelerate launch` starts once."""
+"""DDP, and every trainer under FSDP2, on two processes that `accelerate launch` starts once."""
 
 import json
+import math
 import os
 import socket
 import subprocess
@@ -11,7 +12,7 @@ import torch
 from safetensors.torch import load_file
 
 from .conftest import EXAMPLES, save_tiny_model
-from .runs import assert_same_metrics, main, small_run, write_rows
+from .runs import assert_same_metrics, curve, main, small_run, write_rows
 
 # Three items held out, or one, and small micro-batches: the processes' shares are unequal.
 ALONE = {
@@ -28,7 +29,7 @@ SAMPLING = {
     "ppo": "ppo --held-out 3 --micro-batch-size 1 --sft-weight 1 --reward-model {judge}",
     "distill": "distill --teacher {teacher} --held-out 1",
 }
-RESUMED = ("dpo", "lora", "ppo")
+RESUMED = ("lora", "ppo")
 
 
 @pytest.fixture(scope="module")
@@ -60,9 +61,13 @@ def runs(tiny_model, pairs_file, tmp_path_factory):
     lines = ALONE | SAMPLING
     jobs = {
         "replicated": [command(line, f"whole-{name}") for name, line in SAMPLING.items()],
+        "replicated, resumed": [
+            command(ALONE["dpo"] + " --precompute-reference", "replicated-dpo")
+        ],
         "sharded": [command(line, f"sharded-{name}") for name, line in lines.items()],
-        "resumed": [command(lines[name], f"resumed-{name}") for name in RESUMED],
+        "sharded, resumed": [command(lines[name], f"resumed-{name}") for name in RESUMED],
     }
+    jobs["sharded"].append(command("dpo --precision bf16 --held-out 0", "bf16"))
     (folder / "jobs.json").write_text(json.dumps(jobs))
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
@@ -86,6 +91,7 @@ def weights(run):
 
 def test_shards_train_save_and_resume_as_whole_models(runs):
     """One test, so that a parallel run of the suite starts the processes only once."""
+    assert_same_metrics(runs / "replicated-dpo", runs / "whole-dpo", ignore="accurac")
     for name in ALONE | SAMPLING:
         whole, sharded = runs / f"whole-{name}", runs / f"sharded-{name}"
         assert_same_metrics(sharded, whole, ignore="accurac")  # at step 0 it counts rounding
@@ -95,3 +101,9 @@ def test_shards_train_save_and_resume_as_whole_models(runs):
         assert_same_metrics(resumed, unbroken, ignore="accurac")
         torch.testing.assert_close(weights(resumed), weights(unbroken), rtol=0, atol=1e-6)
         assert not list(resumed.glob("state-*"))
+    first, *_, last = curve(runs / "bf16", "loss")
+    assert first == pytest.approx(math.log(2))
+    assert last < 0.6
+    assert {w.dtype for w in weights(runs / "bf16")["model/model.safetensors"].values()} == {
+        torch.float32
+    }

@@ -2,17 +2,13 @@ import json
 import os
 import shutil
 import signal
-import socket
-import subprocess
-import sys
 
 import pytest
 from safetensors.torch import load_file
 
 from plumbing.trainer import Trainer
 
-from .conftest import EXAMPLES
-from .runs import PAIRS, assert_same_run, curve, main, metrics, small_run, stopping_at, write_rows
+from .runs import PAIRS, assert_same_run, curve, main, metrics, stopping_at, write_rows
 
 
 @pytest.fixture
@@ -173,24 +169,3 @@ def test_a_diverged_run_stops_and_saves_no_model(train, tmp_path):
     with pytest.raises(SystemExit, match="gradient's norm is nan"):
         train("sft", "--lr", 1e30, "--output", tmp_path / "run")
     assert not (tmp_path / "run" / "model").exists()
-
-
-def test_two_processes_match_one(train, tiny_model, pairs_file, tmp_path):
-    # Three held-out pairs and an NLL term: the processes' shares of both are unequal.
-    options = ["--loss", "sigmoid", "sft", "--micro-batch-size", "2", "--held-out", "3"]
-    options += ["--precompute-reference", "--save-every", "2"]
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        port = probe.getsockname()[1]
-    run = tmp_path / "two"
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    torchrun += ["--master-addr=127.0.0.1", f"--master-port={port}"]
-    script = [str(EXAMPLES / "train_dpo.py"), *small_run(tiny_model, pairs_file), *options]
-    environment = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"}
-    environment["PYTHONPATH"] = os.pathsep.join([str(EXAMPLES.parent), *sys.path])
-    subprocess.run(
-        [*torchrun, *script, "--output", str(run)], env=environment, check=True, timeout=600
-    )
-    names = ("loss", "grad_norm", "beta/min", "held_out/rewards/margins")
-    assert_same_run(run, train("dpo", *options), names)
-    assert json.loads((run / "model" / "config.json").read_text())["model_type"] == "llama"

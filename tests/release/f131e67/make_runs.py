@@ -1,7 +1,7 @@
 """Made `examples/`: interrupted runs of that release's examples, and their unbroken curves.
 
-    mkdir /tmp/release && git archive f131e67 | tar -x -C /tmp/release
-    python tests/release/f131e67/make_runs.py /tmp/release
+mkdir /tmp/release && git archive f131e67 | tar -x -C /tmp/release
+python tests/release/f131e67/make_runs.py /tmp/release
 """
 
 import contextlib

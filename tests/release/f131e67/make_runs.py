@@ -69,9 +69,9 @@ def main(release):
 
     flags = {}
     for name in ("sft", "reward", "dpo", "grpo", "ppo", "is_reshape"):
-        with mock.patch.object(Options, "parse", autospec=True, side_effect=SystemExit) as parse:
-            with contextlib.suppress(SystemExit):
-                importlib.import_module(f"train_{name}").main([])
+        parsing = mock.patch.object(Options, "parse", autospec=True, side_effect=SystemExit)
+        with parsing as parse, contextlib.suppress(SystemExit):
+            importlib.import_module(f"train_{name}").main([])
         flags[name] = {
             action.option_strings[0]: {
                 field: getattr(action, field) for field in ("dest", "nargs", "default", "choices")

@@ -167,12 +167,13 @@ class Options(ArgumentParser):
         args = self.parse_args(argv, Namespace(**saved))
         for name, value in saved.items():
             given, flag = getattr(args, name), "--" + name.replace("_", "-")
-            if name in PATHS and value and not Path(value).exists():
-                if Path(given).exists():
-                    continue  # it has moved, or the first format named it from another folder
-                if Path(value).is_absolute() or (version == 1 and value != self.get_default(name)):
+            if name in PATHS and value:
+                # Format 1 kept paths as they were typed, so they may look like Hub names.
+                local = os.path.isabs(value) or (version == 1 and value != self.get_default(name))
+                if local and not os.path.exists(value):
+                    if os.path.exists(given):
+                        continue  # it has moved
                     note(f"{flag} {value} is no path here; if it was one, pass {flag} NEW_PATH")
-            elif name in PATHS:
                 given, value = _absolute(given), _absolute(value)
             if name not in _FREE.split() and json.dumps(given) != json.dumps(value):
                 self.error(f"{run} was started with {flag} {value}; --resume cannot change that")

@@ -52,9 +52,7 @@ def shard(accelerator: Accelerator, model: Any) -> None:
     layers &= set(network._no_split_modules or ())
     plugin.transformer_cls_names_to_wrap = plugin.transformer_cls_names_to_wrap or sorted(layers)
     if not plugin.transformer_cls_names_to_wrap:
-        note(
-            "this model names no layers to shard one by one: set fsdp_transformer_layer_cls_to_wrap"
-        )
+        note("this model names no layers to shard: set fsdp_transformer_layer_cls_to_wrap")
     model.network = accelerator.prepare(network)
     model.number = next(_numbers)
     _sharded[model.number] = model

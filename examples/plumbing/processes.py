@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 import torch
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
 from accelerate.utils import gather_object, parse_flag_from_env
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
 
 from .data import note
@@ -46,7 +46,7 @@ def shard(accelerator: Accelerator, model: Any) -> None:
     network = model.network
     plugin = accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin()  # one for each model
     if model.args.precision == "bf16":
-        plugin.set_mixed_precision({"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32})
+        plugin.mixed_precision_policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     plugin.auto_wrap_policy = plugin.auto_wrap_policy or transformer_auto_wrap_policy
     layers = {type(module).__name__ for module in network.get_decoder().modules()}
     layers &= set(network._no_split_modules or ())

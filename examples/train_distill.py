@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 import fastalign as fa
-from plumbing import data, sampling
+from plumbing import data, layouts, sampling
 from plumbing.models import Policy
 from plumbing.options import Options, count, share, weight
 from plumbing.samples import Sample
@@ -24,6 +24,7 @@ from plumbing.trainer import Metrics, Trainer
 
 DEFAULT_TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
 TOP_K_FILE = "top_k.pt"
+GENERATED = 320  # of the default replies, since the teacher scores them all
 
 
 class Student(Policy):
@@ -49,7 +50,8 @@ def main(argv: list[str] | None = None) -> None:
     if args.on_policy:
         train, held_out = data.prompts(args, encoder, answers=False)
     else:
-        train, held_out = data.demonstrations(args, encoder)
+        replies = data.flatten(data.read(args, args.data, layouts.demonstrations, encoder))
+        train, held_out = data.split(replies if args.data else replies[:GENERATED], args.held_out)
     stored = args.stored
     if args.resume and Path(args.resume, TOP_K_FILE).exists():
         stored = Path(args.resume, TOP_K_FILE)

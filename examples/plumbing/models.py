@@ -168,7 +168,7 @@ class Policy(Model):
         if self.value_head is not None:
             # A token's value is that of the state before it. The norm keeps the head's step size
             # the same for every model, whatever the scale of its hidden states.
-            hidden = nn.functional.normalize(scores.hidden.float(), dim=-1)
+            hidden = nn.functional.normalize(scores.hidden.float().flatten(0, 1), dim=-1)
             with processes.together(self, job="idle_values"):
                 values = self.value_head(hidden * hidden.shape[-1] ** 0.5)
             values = batch.completions(values, offset=-1)
@@ -181,7 +181,7 @@ class Policy(Model):
             return self._score(batch, teacher, **options)
 
     def _score(self, batch: Batch, teacher: "Policy | None", **options: Any) -> Any:
-        inputs = dict(batch.inputs)
+        inputs: dict[str, Any] = dict(batch.inputs)
         if self.shares and not self.has_experts:  # (whose balance counts every token)
             # Nothing is predicted from a row's last token, so it is left out like padding.
             inputs["attention_mask"] = nn.functional.pad(inputs["attention_mask"][:, 1:], (0, 1))
@@ -210,7 +210,7 @@ class Policy(Model):
 
     def idle_values(self) -> None:
         assert self.value_head is not None
-        self.value_head(torch.zeros(self.value_head.in_features, device=self.device))
+        self.value_head(torch.zeros(1, self.value_head.in_features, device=self.device))
 
     def generating(self) -> contextlib.AbstractContextManager[None]:
         """Around `network.generate(synced_gpus=False)`. Sharded weights are gathered meanwhile."""

@@ -65,8 +65,11 @@ def meet(call: tuple[Any, ...] = ()) -> None:
     to score or of prompts to complete, perhaps none. So each says what it is about to call, and
     whoever has nothing like it to do makes that call on a dummy.
     """
-    while _sharded and (first := min(filter(None, gather_object([call])), default=())) != call:
-        job, *numbers = first
+    while _sharded:
+        calls: list[tuple[Any, ...]] = [each for each in gather_object([call]) if each]
+        if not calls or min(calls) == call:
+            return
+        job, *numbers = min(calls)
         model, *others = (_sharded[number] for number in numbers)
         with torch.no_grad(), _gathered(job, model, *others):
             getattr(model, job)(*others)

@@ -130,7 +130,7 @@ class Trainer:
         self.optimizer.zero_grad()
         self.log({"loss": self._loss, "grad_norm": norm})
         if getattr(self.args, "grad_noise", 0):
-            self.log({"kept_share": fa.kept_share() or 1.0})
+            self.log({"kept_share": fa.kept_share() or 0.0})
         self._loss = 0.0
 
     def accumulate(

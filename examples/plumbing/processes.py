@@ -9,7 +9,7 @@ from weakref import WeakValueDictionary
 import torch
 from accelerate import Accelerator, DistributedType, FullyShardedDataParallelPlugin, PartialState
 from accelerate.utils import gather_object, parse_flag_from_env
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy
 from torch.distributed.fsdp.wrap import transformer_auto_wrap_policy
 
 from .data import note
@@ -46,13 +46,13 @@ def shard(accelerator: Accelerator, model: Any) -> None:
     network = model.network
     plugin = accelerator.state.fsdp_plugin = FullyShardedDataParallelPlugin()  # one for each model
     if model.args.precision == "bf16":
-        plugin.set_mixed_precision({"param_dtype": torch.bfloat16, "reduce_dtype": torch.float32})
+        plugin.mixed_precision_policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32)
     plugin.auto_wrap_policy = plugin.auto_wrap_policy or transformer_auto_wrap_policy
     layers = {type(module).__name__ for module in network.get_decoder().modules()}
     layers &= set(network._no_split_modules or ())
     plugin.transformer_cls_names_to_wrap = plugin.transformer_cls_names_to_wrap or sorted(layers)
     if not plugin.transformer_cls_names_to_wrap:
-        note("this model names no layers to shard one by one: set fsdp_transformer_layer_cls_to_wrap")
+        note("this model names no layers to shard: set fsdp_transformer_layer_cls_to_wrap")
     model.network = accelerator.prepare(network)
     model.number = next(_numbers)
     _sharded[model.number] = model
@@ -65,8 +65,11 @@ def meet(call: tuple[Any, ...] = ()) -> None:
     to score or of prompts to complete, perhaps none. So each says what it is about to call, and
     whoever has nothing like it to do makes that call on a dummy.
     """
-    while _sharded and (first := min(filter(None, gather_object([call])), default=())) != call:
-        job, *numbers = first
+    while _sharded:
+        calls: list[tuple[Any, ...]] = [each for each in gather_object([call]) if each]
+        if not calls or min(calls) == call:
+            return
+        job, *numbers = min(calls)
         model, *others = (_sharded[number] for number in numbers)
         with torch.no_grad(), _gathered(job, model, *others):
             getattr(model, job)(*others)

@@ -1,7 +1,7 @@
 """Made `examples/`: interrupted runs of that release's examples, and their unbroken curves.
 
-    mkdir /tmp/release && git archive f131e67 | tar -x -C /tmp/release
-    python tests/release/f131e67/make_runs.py /tmp/release
+mkdir /tmp/release && git archive f131e67 | tar -x -C /tmp/release
+python tests/release/f131e67/make_runs.py /tmp/release
 """
 
 import contextlib
@@ -69,9 +69,9 @@ def main(release):
 
     flags = {}
     for name in ("sft", "reward", "dpo", "grpo", "ppo", "is_reshape"):
-        with mock.patch.object(Options, "parse", autospec=True, side_effect=SystemExit) as parse:
-            with contextlib.suppress(SystemExit):
-                importlib.import_module(f"train_{name}").main([])
+        parsing = mock.patch.object(Options, "parse", autospec=True, side_effect=SystemExit)
+        with parsing as parse, contextlib.suppress(SystemExit):
+            importlib.import_module(f"train_{name}").main([])
         flags[name] = {
             action.option_strings[0]: {
                 field: getattr(action, field) for field in ("dest", "nargs", "default", "choices")

@@ -1,10 +1,12 @@
 """What the example trainers share, so that each of them holds little more than its loss.
 
-- `files`, `cells`, `layouts`, `tokens`, `data`: from `--data` to token ids.
-- `generated`: the default data.
-- `models`, `preferences`: the policy, its reference, reward models and margins.
-- `sampling`, `verifiers`, `rollouts`, `replay`: completions and their rewards.
-- `options`, `trainer`, `run`: the command line, the optimization loop and the output folder.
+- `files`, `cells`, `layouts`, `data`: from `--data` to `samples`.
+- `generated`, `pictures`: the default data.
+- `chat`, `images`, `tokens`, `batches`: from samples to a model's inputs.
+- `networks`, `models`, `preferences`: the policy, its reference, reward models and margins.
+- `sampling`, `verifiers`, `user_reward`, `rollouts`, `replay`: completions and their rewards.
+- `options`, `trainer`, `processes`: the command line and the optimization loop, on any devices.
+- `run`, `checkpoints`: the output folder, and resuming from it.
 """
 
 import os

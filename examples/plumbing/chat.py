@@ -63,7 +63,7 @@ class Chat:
         """Some templates hand over to a tool with another token."""
         function = {"name": "probetool", "arguments": {}}
         call = {"type": "function", "id": "123456789", "function": function}
-        turns = [_ASKED, {"role": "assistant", "content": "", "tool_calls": [call]}]
+        turns: Messages = [_ASKED, {"role": "assistant", "content": "", "tool_calls": [call]}]
         text = self.render(turns, None, self.training, False).rstrip()
         last = self.tokenizer.encode(text, add_special_tokens=False)[-1]
         return {last} & set(self.tokenizer.added_tokens_decoder) if "probetool" in text else set()

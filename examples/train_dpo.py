@@ -116,7 +116,7 @@ def parse(argv: list[str] | None) -> Namespace:
     options.add_argument("--pictures", action="store_true", help="train SmolVLM on drawn pictures")
     if options.parse_args(argv).pictures:
         options.set_defaults(**pictures.OPTIONS)
-        options.steps = pictures.STEPS
+        options.steps, options.lr = pictures.STEPS, pictures.LR
     args = options.parse(argv)
     if args.pictures:
         options.refuse(args, "with --pictures", "data")

@@ -17,11 +17,11 @@ EDGE, ROUNDS = 512, 20
 OPTIONS = {
     "model": "HuggingFaceTB/SmolVLM-256M-Instruct",
     "image_size": EDGE,
-    "batch_size": 4,
+    "batch_size": 8,
     "held_out": 36,
     "beta": 0.5,
 }
-STEPS = 14
+STEPS, LR = 24, 3e-6
 _BOXES = ("Fire", "Sun", "Grass", "Water")
 _COLOURS = ((210, 40, 40), (230, 200, 40), (40, 160, 60), (40, 80, 210))
 

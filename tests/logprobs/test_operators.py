@@ -59,6 +59,9 @@ def test_opcheck_passes_for_every_operator():
         ):
             options = {"ids": labels[..., None], "return_top_k": 2, "inplace_backward": inplace}
             fa.token_stats(source, labels, **options).id_logprobs.sum().backward()
+        teacher = fa.TopK(labels[..., None], torch.full((*labels.shape, 1), -1.0))
+        for source in (head, hidden @ weight.T):
+            fa.token_divergence(source, labels, teacher)
         sparse_head_ops.live_rows_and_bounds((labels.view(-1), torch.zeros(6, dtype=torch.long)))
 
     names = {op.name() for op in recorder.calls}

@@ -1,4 +1,6 @@
 import gc
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
 
 import pytest
 import torch
@@ -52,6 +54,20 @@ def pytest_collection_modifyitems(config, items):
 def target(request):
     with request.param.activate():
         yield request.param
+
+
+@pytest.fixture(scope="module")
+def in_a_fresh_heap():
+    """Calls a function in a process where each large tensor is a mapping of its own.
+
+    In a heap that other tests have used, one temporary after another lands in a different free
+    hole, and the peak resident size counts them all.
+    """
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setenv("MALLOC_MMAP_THRESHOLD_", str(2**17))
+            pool.submit(int)  # starts the process
+        yield lambda *call: pool.submit(*call).result()
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -17,77 +17,71 @@ if torch.cuda.is_available():
     BACKENDS += [("triton", "cuda", 48), ("cuda", "cuda", 48)]
 
 
-def extra_mib(loss, leaves, device):
-    with PeakMemory(device) as peak:
-        torch.autograd.grad(loss(), leaves)
+def extra_mib(case, size, *options):
+    for each in (size // 64, size):  # the first loads the code
+        loss, leaves = case(each, *options)
+        with PeakMemory(leaves[0].device.type) as peak:
+            torch.autograd.grad(loss(), leaves)
     return (peak.bytes - sum(leaf.nbytes for leaf in leaves)) / MIB
+
+
+def _dpo(vocabulary, form, backend, device):
+    size = vocabulary if form == "logits" else HIDDEN_SIZE
+    hidden = torch.ones(2, TOKENS // 2, size, dtype=torch.bfloat16, device=device)
+    weight = hidden.new_ones(vocabulary, HIDDEN_SIZE).requires_grad_(form == "head")
+    labels = hidden.new_zeros(hidden.shape[:2], dtype=torch.long)
+    source = hidden if form == "logits" else fa.LazyLogits(hidden, weight)
+    leaves = [x for x in (hidden.requires_grad_(), weight) if x.requires_grad]
+    return lambda: fa.dpo_loss(source, labels, source, shift=True, backend=backend).loss, leaves
 
 
 @pytest.mark.parametrize(("backend", "device", "limit"), BACKENDS)
 @pytest.mark.parametrize("form", ["head", "frozen", "logits"])
-def test_extra_memory_is_one_slab(backend, device, limit, form):
-    def measure(vocabulary):
-        size = vocabulary if form == "logits" else HIDDEN_SIZE
-        hidden = torch.ones(2, TOKENS // 2, size, dtype=torch.bfloat16, device=device)
-        weight = hidden.new_ones(vocabulary, HIDDEN_SIZE).requires_grad_(form == "head")
-        labels = hidden.new_zeros(hidden.shape[:2], dtype=torch.long)
-        source = hidden if form == "logits" else fa.LazyLogits(hidden, weight)
-        leaves = [x for x in (hidden.requires_grad_(), weight) if x.requires_grad]
-        return extra_mib(
-            lambda: fa.dpo_loss(source, labels, source, shift=True, backend=backend).loss,
-            leaves,
-            device,
-        )
+def test_extra_memory_is_one_slab(in_a_fresh_heap, backend, device, limit, form):
+    assert in_a_fresh_heap(extra_mib, _dpo, VOCABULARY, form, backend, device) < limit
 
-    measure(2000)  # loads the code
-    assert measure(VOCABULARY) < limit
+
+def _divergence(tokens, form, kind):
+    size = 50_000 if form == "logits" else 16
+    hidden = torch.ones(tokens, size, dtype=torch.bfloat16)
+    weight = hidden.new_ones(50_000, 16).requires_grad_(form == "head")
+    source = hidden if form == "logits" else fa.LazyLogits(hidden, weight)
+    leaves = [x for x in (hidden.requires_grad_(), weight) if x.requires_grad]
+    labels = torch.zeros(tokens, dtype=torch.long)
+    return lambda: fa.token_divergence(source, labels, source, kind=kind).sum(), leaves
 
 
 @pytest.mark.parametrize(
     ("form", "kind"), [("head", "jsd"), ("frozen", "forward_kl"), ("logits", "reverse_kl")]
 )
-def test_a_divergence_holds_one_run_of_tokens(form, kind):
+def test_a_divergence_holds_one_run_of_tokens(in_a_fresh_heap, form, kind):
     """Both models' logits would take 390 MiB in float32, and a run's take 48."""
+    assert in_a_fresh_heap(extra_mib, _divergence, 1024, form, kind) < 64
 
-    def measure(tokens):
-        size = 50_000 if form == "logits" else 16
-        hidden = torch.ones(tokens, size, dtype=torch.bfloat16)
-        weight = hidden.new_ones(50_000, 16).requires_grad_(form == "head")
-        source = hidden if form == "logits" else fa.LazyLogits(hidden, weight)
-        leaves = [x for x in (hidden.requires_grad_(), weight) if x.requires_grad]
-        labels = torch.zeros(tokens, dtype=torch.long)
-        return extra_mib(
-            lambda: fa.token_divergence(source, labels, source, kind=kind).sum(), leaves, "cpu"
-        )
 
-    measure(2)
-    assert measure(1024) < 64
+def _top_k(tokens, name):
+    ids = torch.arange(8).repeat(tokens, 1)
+    leaves = [torch.ones(tokens, 16), torch.zeros(50_000, 16).index_fill_(0, ids[0], 1.5)]
+    source, labels = fa.LazyLogits(*(x.requires_grad_() for x in leaves)), ids[:, 0]
+    if name == "top_k":
+        return lambda: fa.token_stats(source, labels, return_top_k=64).logprobs.sum(), leaves
+    teacher = fa.TopK(ids, torch.full((tokens, 8), -3.0))
+    return lambda: fa.distill_loss(source, labels, teacher, sft_weight=0.5).loss, leaves
 
 
 @pytest.mark.parametrize("name", ["top_k", "bucket"])
-def test_a_top_k_is_made_and_used_a_slab_at_a_time(name):
+def test_a_top_k_is_made_and_used_a_slab_at_a_time(in_a_fresh_heap, name):
     """The logits would take 195 MiB. Every bucket is small, so it takes a pass of its own."""
-
-    def measure(tokens):
-        leaves = [torch.ones(tokens, 16), torch.zeros(50_000, 16).index_fill_(0, ids[0], 1.5)]
-        source, labels = fa.LazyLogits(*(x.requires_grad_() for x in leaves)), ids[:tokens, 0]
-        teacher = fa.TopK(ids[:tokens], torch.full((tokens, 8), -3.0))
-
-        def loss():
-            if name == "top_k":
-                return fa.token_stats(source, labels, return_top_k=64).logprobs.sum()
-            return fa.distill_loss(source, labels, teacher, sft_weight=0.5).loss
-
-        return extra_mib(loss, leaves, "cpu")
-
-    ids = torch.arange(8).repeat(1024, 1)
-    measure(2)
-    assert measure(1024) < 48
+    assert in_a_fresh_heap(extra_mib, _top_k, 1024, name) < 32
 
 
-def test_the_gauge_sees_a_tensor_of_logits():
+def _whole_logits(vocabulary):
     leaf = torch.ones(TOKENS, 1, dtype=torch.bfloat16, requires_grad=True)
-    assert extra_mib(lambda: leaf.repeat(1, VOCABULARY).sum(), [leaf], "cpu") > 90
+    return lambda: leaf.repeat(1, vocabulary).sum(), [leaf]
+
+
+def test_the_gauge_sees_a_tensor_of_logits(in_a_fresh_heap):
+    assert in_a_fresh_heap(extra_mib, _whole_logits, VOCABULARY) > 90
 
 
 def test_memory_stays_flat_over_a_thousand_changing_shapes():

@@ -25,14 +25,17 @@ MASKED = {
 }
 
 
-@pytest.mark.parametrize("name", ["adaptive_gamma", "effective_sample_size", "gae"])
-def test_memory_is_a_few_times_the_inputs(name):
-    # Over 32 MiB, so that the C library returns each freed tensor to the system.
+def _memory_over_input(name):
     values = torch.randn(2**21 + 1, 2, dtype=torch.float64)
     mask = values > -2
     with PeakMemory("cpu") as peak:
         MASKED[name](values, mask)
-    assert not peak.bytes > (10 if name == "gae" else 5.5) * values.nbytes
+    return peak.bytes / values.nbytes
+
+
+@pytest.mark.parametrize("name", ["adaptive_gamma", "effective_sample_size", "gae"])
+def test_memory_is_a_few_times_the_inputs(in_a_fresh_heap, name):
+    assert not in_a_fresh_heap(_memory_over_input, name) > (10 if name == "gae" else 5.5)
 
 
 @pytest.mark.parametrize("name", MASKED)

@@ -21,7 +21,7 @@ OPTIONS = {
     "held_out": 36,
     "beta": 0.5,
 }
-STEPS, LR = 24, 3e-6
+STEPS, LR = 24, 4e-5  # at a tenth of this rate, bf16 matmuls would round most of the run away
 _BOXES = ("Fire", "Sun", "Grass", "Water")
 _COLOURS = ((210, 40, 40), (230, 200, 40), (40, 160, 60), (40, 80, 210))
 

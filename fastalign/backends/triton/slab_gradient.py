@@ -28,6 +28,7 @@ from fastalign.backends.triton.matmul import (
 from fastalign.backends.triton.softmax import FLOOR, load_rows
 
 _AT_TARGET = tl.constexpr(int(Coefficient.TARGET))
+_PER_LOG = tl.constexpr(int(Coefficient.PER_LOG))
 _CONSTANT = tl.constexpr(int(Coefficient.CONSTANT))
 
 
@@ -130,17 +131,17 @@ def recompute_tiles(
     # Loaded only now: the matmul's loop has no registers to spare.
     by_lane = load_targets_by_lane(targets, first_token, count, MATMUL.tokens)
     inverse_temperature = tl.load(inverse_temperatures + tokens, mask, other=1.0)[:, None]
-    maximum, log_sum, base, per_log = load_rows(coefficients + tokens, count, mask, 4)
-    maximum, log_sum = maximum[:, None], log_sum[:, None]
-    base, per_log = base[:, None], per_log[:, None]
+    maximum, log_sum, base = load_rows(coefficients + tokens, count, mask, 3)
+    maximum, log_sum, base = maximum[:, None], log_sum[:, None], base[:, None]
     for piece in tl.static_range(len(pieces)):
         first = first_column + piece * PIECE
         z = transform(
             pieces[piece], bias, first, width, scale, softcap, inverse_temperature, CAPPED
         )
         logprobs = (z - maximum) - log_sum
-        per_p = tl.fma(tl.maximum(logprobs, FLOOR), per_log, base)
-        # Read again for each piece: there are no registers left to hold it in.
+        # Read again for each piece: there are no registers left to hold these two in.
+        per_log = tl.load(coefficients + _PER_LOG * count + tokens, mask, other=0.0)
+        per_p = tl.fma(tl.maximum(logprobs, FLOOR), per_log[:, None], base)
         constant = tl.load(coefficients + _CONSTANT * count + tokens, mask, other=0.0)
         gradient = tl.fma(exp(logprobs), per_p, constant[:, None])
         if CAPPED:

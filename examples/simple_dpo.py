@@ -2,7 +2,6 @@
 
 import copy
 import random
-from typing import Any
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
@@ -15,11 +14,8 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 STEPS, PAIRS_PER_STEP = 10, 4
 
 # Put your own (prompt, chosen, rejected) here.
-pairs = [
-    (f"What is {a} + {b}?", f"{a} + {b} = {a + b}", "I would rather not do sums today.")
-    for a in range(10, 30)
-    for b in range(10, 30)
-]
+sums = [(a, b) for a in range(10, 30) for b in range(10, 30)]
+pairs = [(f"What is {a} + {b}?", f"{a} + {b} = {a + b}", "I would rather not.") for a, b in sums]
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
@@ -29,7 +25,7 @@ reference_model = copy.deepcopy(model).requires_grad_(False)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, weight_decay=0.0, fused=True)
 
 
-def collate(rows: list[tuple[str, str]]) -> dict[str, Any]:
+def collate(rows: list[tuple[str, str]]) -> dict[str, torch.Tensor]:
     """Each (prompt, reply), padded on the right. Only the reply and its end have labels."""
     ids, labels = [], []
     for prompt, reply in rows:

@@ -1,179 +1,136 @@
 """Distillation: a student learns a teacher's distribution over the next token.
 
-python examples/train_distill.py                              # on policy: the student samples
-python examples/train_distill.py --store-top-k 16             # the teacher scores the replies once
-python examples/train_distill.py --stored RUN/top_k.pt        # from that file, with no teacher
+python examples/train_distill.py                         # on policy, on TRL's DistillationTrainer
+python examples/train_distill.py --store_top_k 16        # the teacher scores the replies once
+python examples/train_distill.py --stored RUN/top_k.pt   # from that file, with no teacher
 """
 
 import hashlib
-import pickle
-from argparse import Namespace
+import sys
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
+import trl
 from torch import Tensor
+from tqdm import tqdm
 
+import data
 import fastalign as fa
-from plumbing import data, layouts, sampling
-from plumbing.models import Policy
-from plumbing.options import Options, count, share, weight
-from plumbing.samples import Sample
-from plumbing.tokens import Encoder, count_tokens
-from plumbing.trainer import Metrics, Trainer
-
-DEFAULT_TEACHER = "HuggingFaceTB/SmolLM2-360M-Instruct"
-TOP_K_FILE = "top_k.pt"
-GENERATED = 320  # of the default replies, since the teacher scores them all
+import toy_data
+from fastalign.integrations import hf
 
 
-class Student(Policy):
-    def forward(  # type: ignore[override]
-        self, samples: list[Sample], normalizer: float, teacher: Policy | None
-    ) -> tuple[Tensor, Metrics]:
-        """The loss against `teacher`, or else against the samples' `top_k`."""
-        args, batch = self.args, self.collate(samples)
-        if teacher:
-            total = self.score(batch, teacher, **divergence(args)).sum()
-            return total / normalizer, {"divergence": total.detach() / count_tokens(samples)}
-        stored = [sample.top_k for sample in samples if sample.top_k]
-        ids = batch.spread([top.ids for top in stored], fill=-1)
-        top = fa.TopK(ids, batch.spread([top.logprobs for top in stored], fill=0))
-        stats = self.score(batch, outputs=(), ids=ids)
-        options = {"sft_weight": args.sft_weight, **divergence(args)}
-        return fa.distill_loss(stats, batch.labels, top, normalizer=normalizer, **options)
+@dataclass
+class TopKFlags(toy_data.Flags):
+    store_top_k: int | None = None  # score the data's replies once, and save top_k.pt
+    stored: str | None = None  # the top_k.pt of such a run
+    tail: str = "bucket"  # or renormalize: what becomes of the mass beyond the top K
+    sft_weight: float = 0.0  # of the replies' cross-entropy
+    teacher_model_name_or_path: str | None = None
+    beta: float = 0.0
+    temperature: float = 1.0
+    max_completion_length: int = 512
 
 
-def main(argv: list[str] | None = None) -> None:
-    args = parse(argv)
-    encoder = Encoder(args)
-    if args.on_policy:
-        train, held_out = data.prompts(args, encoder, answers=False)
-    else:
-        replies = data.flatten(data.read(args, args.data, layouts.demonstrations, encoder))
-        train, held_out = data.split(replies if args.data else replies[:GENERATED], args.held_out)
-    stored = args.stored
-    if args.resume and Path(args.resume, TOP_K_FILE).exists():
-        stored = Path(args.resume, TOP_K_FILE)
-    if stored:
-        read_top_k(args, stored, train + held_out)
-    teacher = None if stored else load_teacher(args, encoder)
-    student = Student(args, encoder)
-    trainer = Trainer(args, student, shown=("divergence", "top_k/teacher_mass"))
-    if teacher and args.store_top_k:
-        store_top_k(trainer, teacher, train + held_out)
-        teacher = None
-
-    def objective(samples: list[Sample], normalizer: float) -> tuple[Tensor, Metrics]:
-        return trainer.model(samples, normalizer, teacher)
-
-    def completed(items: list[Sample], greedy: bool = False) -> list[Sample]:
-        return sampling.sample(student, items, greedy=greedy) if args.on_policy else items
-
-    def evaluate(items: list[Sample]) -> None:
-        trainer.measure(objective, completed(items, greedy=True), count_tokens)
-
-    for items in trainer.steps(train, held_out, evaluate):
-        trainer.update(objective, completed(items), count_tokens)
+def divergence(beta: float) -> data.Row:
+    if beta in (0, 1):
+        return {"kind": "reverse_kl" if beta else "forward_kl"}
+    return {"kind": "jsd", "jsd_weight": beta}
 
 
-def divergence(args: Namespace) -> dict[str, Any]:
-    return {"kind": args.kind, "jsd_weight": args.jsd_weight, "tail": args.tail}
+class OnPolicy(trl.DistillationTrainer):
+    def compute_loss(self, model: Any, inputs: Any, **_: Any) -> Tensor:
+        ids = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1)
+        seen = torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], 1)
+        learnt = torch.cat([inputs["prompt_mask"] * 0, inputs["completion_mask"]], 1)
+        options = {"temperature": self.args.temperature, **divergence(self.args.beta)}
+        options |= {"teacher": self.teacher_models[None], "attention_mask": seen}
+        each = hf.token_divergence(model, ids, ids, mask=learnt, **options)
+        return each.sum() * self.args.world_size / inputs["num_items_in_batch"]
 
 
-def load_teacher(args: Namespace, encoder: Encoder) -> Policy:
-    ours, theirs = (e.tokenizer.get_vocab().items() for e in (encoder, Encoder(args, args.teacher)))
-    if not (ours <= theirs or theirs <= ours):
-        raise SystemExit(f"--teacher {args.teacher} has another tokenizer than {args.model}")
-    return Policy(args, encoder, frozen=args.teacher)
+class FromTopK(trl.SFTTrainer):
+    def compute_loss(self, model: Any, inputs: Any, **step: Any) -> Tensor:
+        flags, labels, count = self.flags, inputs["labels"], step.get("num_items_in_batch")
+        (ids, logprobs), live = inputs.pop("top_k"), (labels != -100)[..., None]
+        spread = labels.new_full((*labels.shape, ids.shape[1]), -1).masked_scatter(live, ids.long())
+        top = fa.TopK(spread, torch.zeros_like(spread).float().masked_scatter(live, logprobs))
+        stats = hf.token_stats(model, **inputs, ids=top.ids, temperature=flags.temperature)
+        if count is not None and self.args.average_tokens_across_devices:
+            count = count / self.args.world_size
+        options = {"tail": flags.tail, "sft_weight": flags.sft_weight, **divergence(flags.beta)}
+        loss, metrics = fa.distill_loss(stats, labels, top, normalizer=count, **options)
+        toy_data.log(self, metrics)
+        return loss
 
 
-def store_top_k(trainer: Trainer, teacher: Policy, samples: list[Sample]) -> None:
-    """Give each sample its teacher's top K, and save them all in the run's folder."""
-    args = trainer.args
-
-    @torch.no_grad()
-    def score(many: list[Sample]) -> list[fa.TopK]:
-        tops = []
-        for start in range(0, len(many), args.micro_batch_size):
-            batch = teacher.collate(many[start : start + args.micro_batch_size])
-            top = teacher.score(batch, outputs=(), return_top_k=args.store_top_k).top_k.to("cpu")
-            ids, logprobs = top.ids.flatten(0, 1).int(), top.logprobs.flatten(0, 1)
-            tops += [fa.TopK(ids[at[at > 0]], logprobs[at[at > 0]]) for at in batch.index.cpu()]
-        return tops
-
-    tops = trainer.map(score, samples)
-    for sample, top in zip(samples, tops, strict=True):
-        sample.top_k = top
-    if trainer.rank == 0:
-        stored = {
-            "temperature": args.temperature,
-            "keys": [key(sample) for sample in samples],
-            "lengths": [len(top.ids) for top in tops],
-            "ids": torch.cat([top.ids for top in tops]),
-            "logprobs": torch.cat([top.logprobs for top in tops]),
-        }
-        path = trainer.run.path / TOP_K_FILE
-        torch.save(stored, path.with_suffix(".partial"))
-        path.with_suffix(".partial").replace(path)
-        data.note(f"saved the teacher's top K as {path}")
+def load_teacher(flags: Any, name: str | None, sets: data.Row) -> Any:
+    name = name or "HuggingFaceTB/SmolLM2-360M-Instruct"
+    known = data.load_processor(name).get_vocab().items()
+    if not sets["processing_class"].get_vocab().items() <= known:
+        sys.exit(f"The student has tokens that the teacher {name} lacks, or numbers otherwise.")
+    return data.load_model(replace(flags, use_peft=False, model_revision=None), name=name)["model"]
 
 
-def read_top_k(args: Namespace, path: str | Path, samples: list[Sample]) -> None:
-    try:
+def add_key(flags: TopKFlags, _: data.Row, new: data.Row) -> None:
+    """A stored top K holds only for the tokens that the teacher read, so they are its key."""
+    del new["completion_ids"][flags.max_completion_length :]
+    read = repr([new["prompt_ids"], new["completion_ids"], None])
+    new["key"] = hashlib.sha256(read.encode()).hexdigest()
+
+
+@torch.no_grad()
+def store(flags: TopKFlags, teacher: Any, rows: list[data.Row], size: int) -> data.Row:
+    options = {"return_top_k": flags.store_top_k, "temperature": flags.temperature, "outputs": ()}
+    ids, logprobs = [], []
+    for start in tqdm(range(0, len(rows), size), "Teacher"):
+        batch = toy_data.collate(rows[start : start + size], teacher.device)
+        top, live = hf.token_stats(teacher, **batch, **options).top_k, batch["labels"] != -100
+        ids.append(top.ids[live].int().cpu())
+        logprobs.append(top.logprobs[live].cpu())
+    index = {"keys": [x["key"] for x in rows], "lengths": [len(x["completion_ids"]) for x in rows]}
+    return {"ids": torch.cat(ids), "logprobs": torch.cat(logprobs), **index, **options}
+
+
+def from_top_k(flags: TopKFlags, config: Any) -> Any:
+    def collate(rows: list[data.Row]) -> data.Row:
+        top_k = [torch.cat(x) for x in zip(*(tops[row["key"]] for row in rows), strict=True)]
+        return {**toy_data.collate(rows, "cpu"), "top_k": top_k}
+
+    config.dataset_kwargs = {"skip_prepare_dataset": True}
+    sets = data.read(flags, config, data.REPLY, toy_data.sums(200), partial(add_key, flags))
+    trainer = FromTopK(args=config, data_collator=collate, **sets, **data.load_model(flags))
+    trainer.flags, rows = flags, [*sets["train_dataset"], *(sets["eval_dataset"] or [])]
+    path = Path(flags.stored or Path(config.output_dir, "top_k.pt"))
+    if flags.stored or path.exists():
         stored = torch.load(path, mmap=True)
-        parts = (stored[name].split(stored["lengths"]) for name in ("ids", "logprobs"))
-        tops = dict(zip(stored["keys"], map(fa.TopK, *parts), strict=True))
-    except (OSError, RuntimeError, LookupError, TypeError, pickle.UnpicklingError) as error:
-        raise SystemExit(f"{path} is not a file that --store-top-k wrote: {error!r:.200}") from None
-    if stored["temperature"] != args.temperature:
-        raise SystemExit(f"{path} was made with --temperature {stored['temperature']}")
-    for sample in samples:
-        sample.top_k = tops.get(key(sample))
-    if missing := sum(sample.top_k is None for sample in samples):
-        raise SystemExit(
-            f"{path} was made for other tokens: it lacks {missing} of {len(samples)} replies. Use "
-            "the same data, tokenizer, template and length limits, or --store-top-k again."
-        )
-
-
-def key(sample: Sample) -> str:
-    """Of all that the teacher read, so that the rows' order and the split do not matter."""
-    read = [sample.prompt_ids, sample.completion_ids, sample.learned]
-    return hashlib.sha256(repr([*read, *map(data.digest, sample.images)]).encode()).hexdigest()
-
-
-def parse(argv: list[str] | None) -> Namespace:
-    options = Options("distill", __doc__, lr=5e-5, steps=20, batch_size=8, unit="replies")
-    sampling.add_options(options)
-    group = options.add_argument_group("teacher")
-    group.add_argument("--teacher", default=DEFAULT_TEACHER, help="with the tokenizer of --model")
-    add = group.add_mutually_exclusive_group().add_argument
-    add("--store-top-k", type=count, metavar="K", help="score the data's replies once")
-    add("--stored", metavar="FILE", help=f"the {TOP_K_FILE} of such a run")
-    add = options.add_argument_group("loss").add_argument
-    kinds = ("forward_kl", "reverse_kl", "jsd")
-    add("--kind", choices=kinds, help="default: reverse_kl on policy, else forward_kl")
-    add("--jsd-weight", type=share, default=0.5, help="the teacher's share of the mixture")
-    add("--tail", choices=("bucket", "renormalize"), default="bucket", help="beyond the top K")
-    add("--sft-weight", type=weight, default=0.0, help="of the replies' cross-entropy")
-    args = options.parse(argv)
-    args.on_policy = not (args.store_top_k or args.stored)
-    args.kind = args.kind or ("reverse_kl" if args.on_policy else "forward_kl")
-    options.refuse(args, "on a divergence, whose backward is exact", "grad_noise")
-    if args.on_policy:
-        options.refuse(args, "without --store-top-k or --stored", "tail", "sft_weight")
     else:
-        options.refuse(args, "where nothing is sampled", "top_k", "top_p", "sample_batch_size")
-    if args.stored:
-        options.refuse(args, "with --stored", "teacher")
-    if args.tail == "renormalize" and args.store_top_k == 1:
-        options.error("--tail renormalize over one token has no gradient")
-    with options.checking():
-        ids, zeros = torch.zeros(1, 1, dtype=torch.long), torch.zeros(1, 1)
-        fa.distill_loss(zeros, ids[0], fa.TopK(ids, zeros), **divergence(args))
-    return args
+        teacher = load_teacher(flags, flags.teacher_model_name_or_path, sets).to(config.device)
+        stored = store(flags, teacher, rows, config.eval_batch_size)
+        trainer.accelerator.save(stored, path)
+    parts = (stored[name].split(stored["lengths"]) for name in ("ids", "logprobs"))
+    tops = dict(zip(stored["keys"], zip(*parts, strict=True), strict=True))
+    if stored["temperature"] != flags.temperature or any(x["key"] not in tops for x in rows):
+        sys.exit(f"{path} was made for other tokens or at another temperature. Use --store_top_k.")
+    return trainer
+
+
+def main(argv: list[str]) -> None:
+    if any(flag.startswith("--store") for flag in argv):
+        flags, config = toy_data.parse(TopKFlags, trl.SFTConfig, argv, learning_rate=5e-5)
+        return toy_data.train(from_top_k(flags, config), "divergence")
+    flags, config = toy_data.parse(toy_data.Flags, trl.DistillationConfig, argv, learning_rate=5e-5)
+    sets, models = data.read(flags, config, (), toy_data.sums(200)), data.load_model(flags)
+    teacher = load_teacher(flags, config.teacher_model_name_or_path, sets)
+    # TRL refuses heads that differ only in their padding rows, which fastalign takes.
+    with mock.patch.object(teacher.config, "vocab_size", models["model"].config.vocab_size):
+        trainer = OnPolicy(args=config, teacher_model=teacher, **sets, **models)
+    toy_data.train(trainer, "loss")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

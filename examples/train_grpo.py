@@ -1,106 +1,70 @@
-"""GRPO: sample a group of completions for each question, and move towards the better ones.
+"""GRPO on TRL's GRPOTrainer: sample a group of completions, and move towards the better ones.
 
-python examples/train_grpo.py                      # generated two-number additions
-python examples/train_grpo.py --data gsm8k.jsonl   # question, answer
-python examples/train_grpo.py --data prompts.jsonl --reward my_rewards:brevity --top-p 0.95
+python examples/train_grpo.py                              # generated additions, and a verifier
+python examples/train_grpo.py --dataset_name gsm8k.jsonl   # question, answer
 """
 
-from argparse import Namespace
-from functools import partial
+import sys
 from typing import Any
 
 import torch
+import trl
 from torch import Tensor
 
+import data
 import fastalign as fa
-from fastalign import signals
-from plumbing import data, rollouts
-from plumbing.models import Policy
-from plumbing.options import Options, count, positive, weight
-from plumbing.samples import Sample
-from plumbing.tokens import Encoder, count_tokens
-from plumbing.trainer import Metrics, Trainer
-
-BALANCE_WEIGHT = 0.01
+import toy_data
+from fastalign.integrations.trl import patch
 
 
-def main(argv: list[str] | None = None) -> None:
-    args = parse(argv)
-    encoder = Encoder(args)
-    train, held_out = data.prompts(args, encoder, answers=not args.reward)
-    judge = rollouts.judge(args, train + held_out)
-    policy = Policy(args, encoder)
-    if args.balance_weight != BALANCE_WEIGHT and not policy.has_experts:
-        raise SystemExit(f"--balance-weight has no effect: {args.model} has no experts")
-    trainer = Trainer(args, policy, shown=("reward", "accuracy", "kl", "entropy", "length"))
-    reference = policy.reference() if args.kl_coef else None
-
-    def denominator(samples: list[Sample]) -> int:
-        if args.loss in ("bnpo", "dapo", "cispo", "vespo"):
-            return count_tokens(samples)
-        return len(samples) * (args.max_completion_tokens if args.loss == "dr_grpo" else 1)
-
-    def objective(samples: list[Sample], normalizer: float, **given: Any) -> tuple[Tensor, Metrics]:
-        out = trainer.model(samples, entropy=True, router=policy.has_experts)
-        loss, metrics = policy_loss(args, out.stats, out.labels, normalizer=normalizer, **given)
-        if out.router_logits:
-            metrics["balance"] = signals.load_balance_loss(out.router_logits, out.batch.real)
-            share = denominator(samples) / normalizer
-            loss = loss + args.balance_weight * share * metrics["balance"]
-        return loss, metrics
-
-    evaluate = partial(rollouts.evaluate, trainer, policy, judge)
-    for prompts in trainer.steps(train, held_out, evaluate):
-        samples, rewards = rollouts.collect(trainer, policy, judge, prompts, args.group_size)
-        scale = "none" if args.loss == "dr_grpo" else "group"
-        advantages = signals.group_advantages(rewards.view(-1, args.group_size), scale=scale)
-        # A single update sees the very policy that sampled, so its ratio needs no extra pass.
-        on_policy = args.passes == args.minibatches == 1
-        for piece, given in rollouts.minibatches(
-            args,
-            samples,
-            advantages=advantages.flatten(),
-            old_logprobs=None if on_policy else policy.logprobs(samples),
-            reference=reference(samples) if reference else None,
-        ):
-            trainer.update(objective, piece, denominator, **given)
+class Trainer(toy_data.Sampler):
+    def compute_loss(self, model: Any, inputs: Any, **_: Any) -> Tensor:
+        args, labels, advantages = self.args, inputs["completion_ids"], inputs["advantages"]
+        ids = torch.cat([inputs["prompt_ids"], labels], 1)
+        seen = torch.cat([inputs["prompt_mask"], mask := inputs["completion_mask"]], 1)
+        wanted = {"compute_entropy": True, "compute_aux_loss": self.aux_loss_enabled}
+        wanted["sampling_mask"] = inputs.get("sampling_mask")  # what vLLM's top-k and top-p left
+        score = self._get_per_token_logps_and_entropies  # patched: this is fastalign's head
+        logprobs, entropy, aux_loss = score(model, ids, seen, mask.shape[1], **wanted)
+        old = inputs.get("old_per_token_logps", logprobs.detach())
+        options = {x: getattr(args, x) for x in ("epsilon", "epsilon_high", "entropy_coef")}
+        options |= {"loss_type": args.loss_type, "dual_clip": args.delta, "kl_coef": args.beta}
+        options["kl_ratio_correction"] = bool(args.beta and args.use_bias_correction_kl)
+        options["level"] = "sequence" if args.importance_sampling_level == "sequence" else None
+        if args.loss_type == "dr_grpo":
+            options["max_completion_length"] = args.max_completion_length
+        if args.loss_type == "sapo":
+            options["sapo_temperatures"] = args.sapo_temperature_pos, args.sapo_temperature_neg
+        if args.loss_type == "vespo":
+            options["vespo_k"] = args.vespo_k_pos, args.vespo_k_neg
+            options["vespo_lambda"] = args.vespo_lambda_pos, args.vespo_lambda_neg
+        if args.use_vllm and args.vllm_importance_sampling_correction:
+            level, mode = args.vllm_importance_sampling_mode.split("_")
+            given = {"min_weight": args.vllm_importance_sampling_clip_min, "level": level}
+            given |= {"max_weight": args.vllm_importance_sampling_clip_max, "mode": mode}
+            drawn = inputs["sampling_per_token_logps"]
+            options["weights"] = fa.signals.sampler_correction(old, drawn, mask, **given)
+        if args.loss_type in ("dapo", "cispo", "vespo"):  # a mean over all the sampled tokens
+            parts = args.world_size * (args.steps_per_generation if self.model.training else 1)
+            options["normalizer"] = inputs["num_items_in_batch"].clamp(min=1) / parts
+        stats = fa.TokenStats(logprobs, entropy if args.entropy_coef else entropy.detach())
+        options |= {"old_logprobs": old, "reference": inputs.get("ref_per_token_logps")}
+        loss, metrics = fa.grpo_loss(stats, labels, advantages, mask=mask, **options)
+        toy_data.log(self, metrics)
+        if self.aux_loss_enabled:
+            loss = loss + self.router_aux_loss_coef * aux_loss
+        return loss / (self.current_gradient_accumulation_steps if self.model.training else 1)
 
 
-def policy_loss(
-    args: Namespace, policy: fa.TokenStats, labels: Tensor, **given: Any
-) -> fa.LossOutput:
-    return fa.grpo_loss(
-        policy,
-        labels,
-        loss_type=args.loss,
-        epsilon=args.epsilon,
-        epsilon_high=args.epsilon_high,
-        kl_coef=args.kl_coef,
-        entropy_coef=args.entropy_coef,
-        max_completion_length=args.max_completion_tokens if args.loss == "dr_grpo" else None,
-        **given,
-    )
-
-
-def parse(argv: list[str] | None) -> Namespace:
-    options = Options("grpo", __doc__, lr=2e-5, steps=24, batch_size=4, unit="questions")
-    add = options.add_argument_group("loss").add_argument
-    add("--group-size", type=count, default=8, help="completions for each question")
-    add("--loss", default="grpo", help="a loss_type of grpo_loss")
-    add("--epsilon", type=positive, default=0.2, help="the ratio's clip")
-    add("--epsilon-high", type=positive, help="its upper clip (default: --epsilon)")
-    add("--kl-coef", type=weight, default=0.02, help="0 needs no reference model")
-    add("--entropy-coef", type=weight, default=0.0, help="the entropy bonus")
-    add("--balance-weight", type=weight, default=BALANCE_WEIGHT, help="for a mixture of experts")
-    args = rollouts.parse(options, argv, minibatches=1)
-    if args.group_size < 2:
-        options.error("--group-size must be at least 2: a completion is compared with its group")
-    with options.checking():
-        zeros = torch.zeros(1, 2)
-        stats, advantages = fa.TokenStats(zeros, zeros), torch.zeros(1)
-        policy_loss(args, stats, zeros.long(), advantages=advantages, reference=zeros)
-    return args
+def main(argv: list[str]) -> None:
+    defaults = {"learning_rate": 2e-5, "beta": 0.02, "per_device_train_batch_size": 32}
+    flags, config = toy_data.parse(toy_data.RewardFlags, trl.GRPOConfig, argv, **defaults)
+    masks = config.top_entropy_quantile < 1 or config.off_policy_mask_threshold is not None
+    if masks or config.use_adaptive_entropy:
+        sys.exit("This loss has no entropy or off-policy mask, and no adaptive entropy bonus.")
+    trainer = Trainer(args=config, **toy_data.task(flags, config), **data.load_model(flags))
+    toy_data.train(patch(trainer), "reward", "accuracy", "completions/mean_length")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

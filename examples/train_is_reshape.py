@@ -1,202 +1,166 @@
 """Off-policy learning with reshaped importance weights: `(π / μ)^γ · φ(reward) · ∇ log π`.
 
-python examples/train_is_reshape.py                       # a replay buffer, on generated additions
-python examples/train_is_reshape.py --data scored.jsonl   # prompt, completion, reward, [logprobs]
+python examples/train_is_reshape.py   # online, from a replay buffer, on generated additions
+python examples/train_is_reshape.py --dataset_name scored.jsonl   # prompt, completion, reward
 """
 
+import itertools
+import json
+import random
 import sys
-import warnings
-from argparse import Namespace
-from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass
 from functools import partial
+from operator import itemgetter
+from pathlib import Path
+from typing import Any
 
 import torch
+import trl
+from accelerate.utils import gather_object
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
+from transformers import Trainer, set_seed
 
+import data
 import fastalign as fa
-from fastalign import signals
-from plumbing import data, rollouts
-from plumbing.data import Group
-from plumbing.models import Policy
-from plumbing.options import Options, count, positive, share
-from plumbing.replay import ReplayBuffer
-from plumbing.samples import BadRow, LeftOut, Sample
-from plumbing.tokens import Encoder, completion_mask, count_tokens
-from plumbing.trainer import Metrics, Trainer
-
-SHOWN = ("is/gamma", "is/ess", "reward", "accuracy", "nll", "ranking_accuracy")
+import toy_data
+from fastalign.integrations import hf
 
 
-def main(argv: list[str] | None = None) -> None:
-    args = parse(argv)
-    (from_file if args.data and not args.online else from_replay)(args)
+@dataclass
+class Flags(toy_data.RewardFlags):
+    online: bool = False  # the data has questions to sample on, as without --dataset_name
+    replay_size: int = 256  # the completions that each process keeps
+    gamma: float | None = None  # adaptive by default; 0 is reward-weighted SFT
+    min_ess: float = 0.3  # the share of the samples that an adaptive γ keeps effective
+    max_weight: float | None = None  # clips π / μ
+    level: str = "sequence"  # or token
+    transform: str = "exp"  # φ: linear, exp, clipped_exp, power or threshold
+    reward_beta: float = 0.25  # the temperature of exp
 
 
-def from_replay(args: Namespace) -> None:
-    """μ is the policy as it was when it drew each completion."""
-    encoder = Encoder(args)
-    train, held_out = data.prompts(args, encoder, answers=not args.reward)
-    judge = rollouts.judge(args, train + held_out)
-    policy, buffer = Policy(args, encoder), ReplayBuffer(args.buffer_size)
-    trainer = Trainer(args, policy, SHOWN, keep=buffer)
-    evaluate = partial(rollouts.evaluate, trainer, policy, judge)
-    for prompts in trainer.steps(train, held_out, evaluate):
-        samples, _ = rollouts.collect(trainer, policy, judge, prompts, args.group_size)
-        remember_sampler(samples, policy.logprobs)
-        buffer.add(samples, args.group_size)
-        for _ in range(args.replays):
-            learn(trainer, policy, rollouts.draw(buffer.groups, len(prompts)))
+def phi(flags: Any, rewards: Tensor) -> list[float]:
+    """For one prompt's completions, with a mean of 1."""
+    beta = flags.reward_beta if "exp" in flags.transform else 1.0
+    transform = partial(fa.signals.transform_rewards, rewards[None], flags.transform, beta=beta)
+    return (transform()[0] * len(rewards)).tolist() if len(rewards) > 1 else [1.0]
 
 
-def from_file(args: Namespace) -> None:
-    """μ's log-probs are the file's. Where it has none, the initial model stands in for μ."""
-    encoder = ScoredEncoder(args)
-    train, held_out = data.scored_groups(args, encoder)
-    samples = data.flatten(train)
-    if unknown := sum(sample.sampler_logprobs is None for sample in samples):
-        data.note(
-            f"{unknown} of {len(samples)} completions have no sampler_logprobs: "
-            "the initial model stands in for their sampler"
-        )
-    policy = Policy(args, encoder)
-    trainer = Trainer(args, policy, SHOWN)
-    initial = policy.reference() if unknown else None
+class Reshaping(Trainer):
+    """A batch is a list of rows, each with its ids, its φ as `weight`, and μ's log-probs."""
 
-    def evaluate(groups: list[Group]) -> None:
-        samples = data.flatten(groups)
-        nlls = -policy.logprobs(samples).sum(1).cpu() / completion_mask(samples).sum(1).clamp(min=1)
-        for nll, rewards in zip(
-            nlls.split(list(map(len, groups))), map(scores, groups), strict=True
-        ):
-            trainer.log({"nll": (nll * reward_weights(args, rewards)).mean()})
-            if (better := rewards[:, None] > rewards).any():
-                likelier = (nll[:, None] < nll)[better].float()
-                trainer.log({"ranking_accuracy": likelier.mean()}, len(likelier))
+    loss_is_scaled_for_ga = True
 
-    for groups in trainer.steps(train, held_out, evaluate):
-        if initial:
-            remember_sampler(data.flatten(groups), initial)
-        learn(trainer, policy, groups)
+    def compute_loss(self, model: Any, rows: Any, **_: Any) -> Tensor:
+        flags, (logprobs, labels) = self.flags, self.score(model, rows)
+        options = {"level": flags.level, "min_ess": flags.min_ess, "max_weight": flags.max_weight}
+        if self.model.training:
+            options["gamma"] = "adaptive" if flags.gamma is None else flags.gamma
+            options["normalizer"] = len(self.log_weights) / self.args.world_size
+            options |= {"batch_log_weights": self.log_weights, "self_normalize": True}
+        else:  # the reward-weighted cross-entropy
+            options |= {"gamma": 0.0, "aggregation": "sequence_mean"}
+        old = logprobs.new_tensor([x for row in rows for x in row["sampler_logprobs"]])
+        old = torch.zeros_like(logprobs).masked_scatter(labels != -100, old)
+        weights = old.new_tensor([row["weight"] for row in rows])
+        loss, metrics = fa.is_reshape_loss(logprobs, labels, weights, old_logprobs=old, **options)
+        toy_data.log(self, metrics if self.model.training else {})
+        return loss
 
+    def get_batch_samples(self, *given: Any) -> tuple[list[Any], None]:
+        """γ and the weights' mean belong to the whole step, so its rows are scored first."""
+        batches, logs = self.draw(super().get_batch_samples(*given)[0]), []
+        rows = [row for batch in batches for row in batch]
+        for row, now in zip(rows, self.logprobs(rows), strict=True):
+            ratios = [a - b for a, b in zip(now, row["sampler_logprobs"], strict=True)]
+            logs += [sum(ratios)] if ratios and self.flags.level == "sequence" else ratios
+        self.log_weights = torch.tensor(gather_object(logs), device=self.args.device)
+        return batches, None
 
-class ScoredEncoder(Encoder):
-    """Lines a row's `sampler_logprobs` up with its tokens, and cuts the two together."""
+    def score(self, model: Any, rows: list[data.Row]) -> tuple[Tensor, Tensor]:
+        batch = toy_data.collate(rows, self.model.device)
+        temperature = getattr(self.args, "temperature", 1.0)
+        with self.accelerator.autocast():
+            return hf.token_logprobs(model, **batch, temperature=temperature), batch["labels"]
 
-    def __init__(self, args: Namespace) -> None:
-        super().__init__(args)
-        self.uncut = Encoder(Namespace(**vars(args) | {"max_completion_tokens": sys.maxsize}))
+    @torch.no_grad()
+    def logprobs(self, rows: list[data.Row]) -> list[list[float]]:
+        size = self.args.per_device_train_batch_size
+        parts = (self.score(self.model, rows[i : i + size]) for i in range(0, len(rows), size))
+        return [x[y != -100].tolist() for part in parts for x, y in zip(*part, strict=True)]
 
-    def encode(self, sample: Sample) -> Sample:
-        encoded, logprobs = super().encode(sample), sample.sampler_logprobs
-        if logprobs is None:
-            return encoded
-        ids = sample.completion_ids or self.uncut.encode(sample).completion_ids
-        limit = self.args.max_completion_tokens
-        if max(ids) >= len(self.tokenizer):
-            raise BadRow(f"completion_ids holds {max(ids)}, which the model's tokenizer lacks")
-        if encoded.learned and ids[:limit] != encoded.completion_ids:
-            raise BadRow("its completion_ids are not its text's, so its tool turns cannot be found")
-        if len(logprobs) == 1 < len(ids):  # a sum
-            if self.args.level == "token" or encoded.learned:
-                raise BadRow("--level token and tool turns need a log-prob for each token")
-            if len(ids) > limit:
-                raise LeftOut("a summed log-prob cannot be cut to --max-completion-tokens")
-            logprobs = logprobs + [0.0] * (len(ids) - 1)
-        elif len(logprobs) == len(ids) - 1 and ids[-1] in self.stop_ids:
-            warnings.warn("where a stop token has no log-prob, it is not learnt", stacklevel=1)
-            ids = ids[:-1]
-        elif len(logprobs) != len(ids):
-            raise BadRow(
-                f"it has {len(logprobs)} log-probs for {len(ids)} tokens; if the sampler split the "
-                "text otherwise, give its completion_ids too"
-            )
-        learned = encoded.learned and encoded.learned[: len(ids)]
-        return replace(
-            encoded, completion_ids=ids[:limit], sampler_logprobs=logprobs[:limit], learned=learned
-        )
+    def fill(self, rows: list[data.Row]) -> list[data.Row]:
+        """Where a row has no log-probs of its sampler, the model as it is now stands in."""
+        new = [row for row in rows if not row.get("sampler_logprobs")]
+        for row, logprobs in zip(new, self.logprobs(new), strict=True):
+            row["sampler_logprobs"] = logprobs
+        return rows
 
 
-def remember_sampler(samples: list[Sample], logprobs: Callable[[list[Sample]], Tensor]) -> None:
-    """Give each sample that lacks them its tokens' log-probs under the model that drew it."""
-    if new := [sample for sample in samples if sample.sampler_logprobs is None]:
-        for sample, row in zip(new, logprobs(new).tolist(), strict=True):
-            sample.sampler_logprobs = row[: len(sample.completion_ids)]
+class Offline(Reshaping, trl.SFTTrainer):
+    draw = staticmethod(list)  # the data's own batches
 
 
-def learn(trainer: Trainer, policy: Policy, groups: list[Group]) -> None:
-    args, samples = trainer.args, data.flatten(groups)
-    phi = torch.cat([reward_weights(args, scores(group)) for group in groups]).to(trainer.device)
-    live = completion_mask(samples).to(trainer.device)
-    old = pad_sequence([torch.tensor(s.sampler_logprobs) for s in samples], True).to(live.device)
+class Online(Reshaping, toy_data.Sampler):
+    def draw(self, batches: list[Any]) -> list[Any]:
+        self.model.train()  # Trainer restores this, and a resumed run's seed, only after the draw.
+        set_seed(self.args.seed + (step := self.state.global_step) * 1009 + self.args.process_index)
+        if step % self.num_iterations == 0:
+            self.replay: Any = (self.replay + self.sample(batches[0]))[-self.flags.replay_size :]
+        return [random.sample(self.replay, self.args.per_device_train_batch_size) for _ in batches]
 
-    # γ and the weights' mean belong to the whole batch, which the loss sees only in micro-batches.
-    log_w = policy.logprobs(samples) - old * live
-    log_w = log_w.sum(1) if args.level == "sequence" else log_w[live]
-    log_w = log_w.new_tensor(trainer.gather(log_w.tolist()))
-    trainer.log({"is/log_weight": log_w.mean()})
+    def sample(self, prompts: list[data.Row]) -> list[data.Row]:
+        out, count = self._generate_and_score_completions(prompts), len(prompts)
+        groups = self.rewards.split(self.num_generations if self.model.training else 1)
+        weights = [x for group in groups for x in phi(self.flags, group)]
+        rows = [{"weight": x} for x in weights[self.args.process_index * count :][:count]]
+        for (i, row), part in itertools.product(enumerate(rows), ("prompt", "completion")):
+            row[f"{part}_ids"] = out[f"{part}_ids"][i][out[f"{part}_mask"][i] > 0].tolist()
+        return self.fill(rows)
 
-    def objective(
-        samples: list[Sample], normalizer: float, phi: Tensor, old: Tensor
-    ) -> tuple[Tensor, Metrics]:
-        out = trainer.model(samples)
-        loss, metrics = fa.is_reshape_loss(
-            out.stats,
-            out.labels,
-            phi,
-            old_logprobs=old,
-            gamma="adaptive" if args.gamma is None else args.gamma,
-            min_ess=args.min_ess,
-            max_weight=args.max_weight,
-            self_normalize=True,
-            batch_log_weights=log_w,
-            level=args.level,
-            normalizer=normalizer,
-        )
-        return loss, {name: metrics[name] for name in ("is/gamma", "is/ess")}
+    def _prepare_inputs(self, rows: Any) -> Any:
+        return rows if self.model.training else self.sample(rows)
 
-    denominator = len if args.level == "sequence" else count_tokens
-    trainer.update(objective, samples, denominator, phi=phi, old=old)
+    def _save_optimizer_and_scheduler(self, folder: str) -> None:
+        super()._save_optimizer_and_scheduler(folder)
+        self.accelerator.save(gather_object([self.replay]), Path(folder, "replay.pt"))
 
 
-def scores(group: Group) -> Tensor:
-    return torch.tensor([sample.score for sample in group])
+def scored(flags: Flags, row: data.Row, new: data.Row) -> None:
+    """A reward, and the sampler's log-prob of each token. A sum stands at the first."""
+    names = ["completion_ids"], ["sampler_logprobs", "logprobs", "old_logprobs"], ["reward"]
+    cells = (data.take(row, *spellings) for spellings in names)  # In a CSV file they are text.
+    ids, given, reward = (json.loads(x) if isinstance(x, str) else x for x in cells)
+    ids = ids or new["completion_ids"]
+    if isinstance(given, int | float) and flags.level == "sequence":
+        given = [given] + [0.0] * (len(ids) - 1)
+    if given is not None and not (isinstance(given, list) and len(given) == len(ids)):
+        raise ValueError(f"it needs a log-prob for each of {len(ids)} tokens, or completion_ids")
+    if reward is None or not torch.tensor([reward, *(given or [])]).isfinite().all():
+        raise ValueError("it has no reward, or a number that is not finite")
+    new |= {"completion_ids": ids, "sampler_logprobs": given or [], "reward": float(reward)}
 
 
-def reward_weights(args: Namespace, rewards: Tensor) -> Tensor:
-    """φ for one group, with a mean of 1."""
-    if len(rewards) == 1:
-        return torch.ones(1)
-    beta = args.reward_beta if "exp" in args.transform else 1.0
-    return signals.transform_rewards(rewards[None], args.transform, beta=beta)[0] * len(rewards)
-
-
-def parse(argv: list[str] | None) -> Namespace:
-    options = Options("is_reshape", __doc__, lr=1e-5, steps=24, batch_size=4, unit="prompts")
-    add = options.add_argument_group("replay").add_argument
-    add("--online", action="store_true", help="--data has questions and answers to sample on")
-    add("--group-size", type=count, default=8, help="completions for each prompt")
-    add("--buffer-size", type=count, default=32, help="groups kept by each process")
-    add("--replays", type=count, default=1, help="updates from the buffer in each step")
-    add = options.add_argument_group("loss").add_argument
-    add("--gamma", type=share, help="0 is reward-weighted SFT (default: adaptive)")
-    add("--min-ess", type=share, default=0.3, help="the share that adaptive γ keeps effective")
-    add("--max-weight", type=positive, help="clips π / μ")
-    add("--level", choices=("sequence", "token"), default="sequence", help="of the weights")
-    kinds = ("linear", "exp", "clipped_exp", "power", "threshold")
-    add("--transform", choices=kinds, default="exp", help="φ")
-    add("--reward-beta", type=positive, default=0.25, help="the temperature of exp")
-    args = rollouts.parse(options, argv)
-    if args.gamma is not None:
-        options.refuse(args, "with a fixed --gamma", "min_ess")
-    if "exp" not in args.transform:
-        options.refuse(args, f"with --transform {args.transform}", "reward_beta")
-    if args.data and not args.online:
-        sampling = ("temperature", "top_k", "top_p", "sample_batch_size", "reward", "format_weight")
-        options.refuse(args, "without --online", *sampling, "group_size", "buffer_size", "replays")
-    return args
+def main(argv: list[str]) -> None:
+    defaults: data.Row = {"learning_rate": 1e-5, "per_device_train_batch_size": 32}
+    if "--online" in argv or not any(flag.startswith("--dataset") for flag in argv):
+        flags, config = toy_data.parse(Flags, trl.GRPOConfig, argv, **defaults)
+        trainer = Online(args=config, **toy_data.task(flags, config), **data.load_model(flags))
+        path = config.resume_from_checkpoint and Path(config.resume_from_checkpoint, "replay.pt")
+        trainer.replay = torch.load(path)[config.process_index] if path else []
+        trainer.flags = flags
+        return toy_data.train(trainer, "reward", "accuracy", "is/gamma")
+    defaults["dataset_kwargs"] = {"skip_prepare_dataset": True}
+    flags, config = toy_data.parse(Flags, trl.SFTConfig, argv, **defaults)
+    sets = data.read(flags, config, data.REPLY, [], partial(scored, flags))
+    trainer = Offline(args=config, data_collator=list, **sets, **data.load_model(flags))
+    for name in filter(sets.get, ("train_dataset", "eval_dataset")):
+        rows = trainer.fill(sorted(sets[name], key=(prompt := itemgetter("prompt_ids"))))
+        groups = ([x["reward"] for x in group] for _, group in itertools.groupby(rows, prompt))
+        weights = (x for rewards in groups for x in phi(flags, torch.tensor(rewards)))
+        setattr(trainer, name, [row | {"weight": x} for row, x in zip(rows, weights, strict=True)])
+    trainer.flags = flags
+    toy_data.train(trainer, "loss", "is/gamma")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

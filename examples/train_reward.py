@@ -1,39 +1,36 @@
-"""A Bradley–Terry reward model, for --reward-model in train_dpo.py and train_ppo.py.
+"""A Bradley–Terry reward model on TRL's RewardTrainer, for train_dpo.py and train_ppo.py."""
 
-python examples/train_reward.py --data pairs.jsonl
-"""
+import sys
+from typing import Any
 
-from functools import partial
+import trl
 
-from torch import Tensor
-
+import data
 import fastalign as fa
-from plumbing import data, preferences
-from plumbing.data import Group
-from plumbing.models import RewardModel
-from plumbing.options import Options, weight
-from plumbing.tokens import Encoder
-from plumbing.trainer import Metrics, Trainer
+import toy_data
 
 
-def main(argv: list[str] | None = None) -> None:
-    options = Options("reward", __doc__, lr=5e-5, steps=40, batch_size=8, unit="pairs")
-    options.add_argument("--center", type=weight, default=0.01, help="pulls the scores towards 0")
-    args = options.parse(argv)
-    encoder = Encoder(args, whole=True)
-    train, held_out = data.pairs(args, encoder, scores=False)
-    trainer = Trainer(args, RewardModel(args, encoder), shown=("loss", "accuracy", "margin"))
+class Trainer(trl.RewardTrainer):
+    def compute_loss(self, model: Any, inputs: Any, return_outputs: bool = False, **_: Any) -> Any:
+        margin = inputs.pop("margin", None)
+        outputs = model(**inputs, use_cache=False)
+        rewards, center = outputs.logits[:, 0].float(), self.args.center_rewards_coefficient or 0.0
+        loss, metrics = fa.reward_loss(rewards, margin=margin, center_rewards_coefficient=center)
+        toy_data.log(self, metrics)
+        return (loss, outputs) if return_outputs else loss
 
-    def objective(pairs: list[Group], normalizer: float) -> tuple[Tensor, Metrics]:
-        rewards = trainer.model(data.stack(pairs))
-        margin = preferences.margins(pairs, "score", trainer.device)  # from a `margin` column
-        return fa.reward_loss(
-            rewards, margin=margin, center_rewards_coefficient=args.center, normalizer=normalizer
-        )
 
-    for pairs in trainer.steps(train, held_out, partial(trainer.measure, objective)):
-        trainer.update(objective, pairs)
+def main(argv: list[str]) -> None:
+    def margin(row: data.Row, new: data.Row) -> None:  # what the chosen side must win by
+        new["margin"] = float(data.take(row, "margin") or 0)
+
+    defaults = {"learning_rate": 5e-5, "center_rewards_coefficient": 0.01}
+    flags, config = toy_data.parse(toy_data.Flags, trl.RewardConfig, argv, **defaults)
+    flags.lora_task_type = "SEQ_CLS"
+    sets = data.read(flags, config, data.PAIR, toy_data.sums(384), margin)
+    trainer = Trainer(args=config, **sets, **data.load_model(flags, reward=True))
+    toy_data.train(trainer, "loss", "accuracy")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

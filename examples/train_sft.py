@@ -1,35 +1,42 @@
-"""Supervised fine-tuning: the first stage, before a reward model and DPO or PPO.
+"""Supervised fine-tuning on TRL's SFTTrainer: the stage before a reward model, DPO or PPO."""
 
-python examples/train_sft.py --data conversations.jsonl
-"""
+import sys
+from typing import Any
 
+import trl
 from torch import Tensor
 
+import data
 import fastalign as fa
-from plumbing import data
-from plumbing.models import Policy
-from plumbing.options import Options
-from plumbing.samples import Sample
-from plumbing.tokens import Encoder, count_tokens
-from plumbing.trainer import Metrics, Trainer
+import toy_data
+from fastalign.integrations import hf
 
 
-def main(argv: list[str] | None = None) -> None:
-    args = Options("sft", __doc__, lr=5e-5, steps=20, batch_size=16, unit="replies").parse(argv)
-    encoder = Encoder(args)
-    train, held_out = data.demonstrations(args, encoder)
-    trainer = Trainer(args, Policy(args, encoder), shown=("loss",))
+class Trainer(trl.SFTTrainer):
+    def compute_loss(self, model: Any, inputs: Any, **step: Any) -> Tensor:
+        args, count = self.args, step.get("num_items_in_batch")
+        experts = {"output_router_logits": True} if self.aux_loss_enabled else {}
+        outputs = ["mean_logprobs"] if args.label_smoothing_factor else []
+        stats = hf.token_stats(model, **inputs, **experts, outputs=outputs)
+        if count is not None and args.average_tokens_across_devices:
+            count = count / self.accelerator.num_processes  # since their gradients are averaged
+        options = {"loss_type": args.loss_type, "label_smoothing": args.label_smoothing_factor}
+        loss, _ = fa.sft_loss(stats, inputs["labels"], normalizer=count, **options)
+        if experts:
+            parts = self.current_gradient_accumulation_steps if count and self.model.training else 1
+            loss = loss + self.router_aux_loss_coef * stats.aux_loss / parts
+        return loss
 
-    def objective(samples: list[Sample], normalizer: float) -> tuple[Tensor, Metrics]:
-        out = trainer.model(samples)
-        return fa.sft_loss(out.stats, out.labels, normalizer=normalizer).loss, {}
 
-    def evaluate(samples: list[Sample]) -> None:
-        trainer.measure(objective, samples, count_tokens)
-
-    for samples in trainer.steps(train, held_out, evaluate):
-        trainer.update(objective, samples, count_tokens)
+def main(argv: list[str]) -> None:
+    defaults = {"learning_rate": 5e-5, "per_device_train_batch_size": 16}
+    flags, config = toy_data.parse(toy_data.Flags, trl.SFTConfig, argv, **defaults)
+    sets = data.read(flags, config, data.REPLY, toy_data.sums(384))
+    # Where a reply has several turns, those of the user and of tools are only read.
+    if "tools" in sets["train_dataset"].features:
+        config.assistant_only_loss |= max(map(len, sets["train_dataset"]["completion"])) > 1
+    toy_data.train(Trainer(args=config, **sets, **data.load_model(flags)), "loss")
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

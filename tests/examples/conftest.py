@@ -1,12 +1,10 @@
 import itertools
 import sys
-from pathlib import Path
 
 import pytest
 
-from .runs import PAIRS, main, small_run, write_rows
+from .runs import EXAMPLES, PAIRS, run, write_rows
 
-EXAMPLES = Path(__file__).parents[2] / "examples"
 sys.path.insert(0, str(EXAMPLES))
 
 TEMPLATE = (
@@ -18,7 +16,7 @@ TEMPLATE = (
 )
 
 
-def save_tiny_model(path, family="llama", template=TEMPLATE, **options):
+def save_tiny_model(path, family="llama", template=TEMPLATE, seed=0, **options):
     """A random model over single characters. As in many real ones, padding is the stop token."""
     import tokenizers
     import torch
@@ -36,7 +34,7 @@ def save_tiny_model(path, family="llama", template=TEMPLATE, **options):
     tokenizer.save_pretrained(path)
     config = transformers.AutoConfig.for_model(
         family,
-        vocab_size=len(symbols),
+        vocab_size=options.pop("vocab_size", len(symbols)),
         hidden_size=32,
         intermediate_size=48,
         num_hidden_layers=1,
@@ -49,7 +47,7 @@ def save_tiny_model(path, family="llama", template=TEMPLATE, **options):
         tie_word_embeddings=True,
         **options,
     )
-    torch.manual_seed(0)
+    torch.manual_seed(seed)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(path)
     return str(path)
 
@@ -64,17 +62,22 @@ def pairs_file(tmp_path_factory):
     return write_rows(tmp_path_factory.mktemp("data") / "pairs.jsonl", PAIRS)
 
 
+@pytest.fixture(scope="session")
+def teacher(tmp_path_factory):
+    return save_tiny_model(tmp_path_factory.mktemp("teacher"), seed=1)
+
+
 @pytest.fixture
 def train(tiny_model, pairs_file, tmp_path, monkeypatch):
-    """`train("dpo", "--lora")` takes three small steps, and returns the run's folder."""
-    from plumbing.run import Run
-
-    monkeypatch.setattr(Run, "plot", lambda self: None)  # it would take longer than the training
+    """`train("dpo --use_peft")` takes three small steps, and returns the run's folder."""
+    monkeypatch.setattr("toy_data.plot", lambda *_: None)  # It takes longer than the training.
     numbers = itertools.count()
 
-    def run(name, *arguments):
-        output = tmp_path / f"run{next(numbers)}"
-        main(name, *small_run(tiny_model, pairs_file), "--output", output, *arguments)
-        return output
+    def train(command, *more):
+        folder = tmp_path / f"run{next(numbers)}"
+        script, *flags = command.split()
+        given = ["--model_name_or_path", tiny_model, "--dataset_name", pairs_file]
+        run(script, *given, "--output_dir", folder, *flags, *more)
+        return folder
 
-    return run
+    return train

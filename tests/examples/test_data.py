@@ -1,153 +1,209 @@
-import io
-from argparse import Namespace
+"""What the reader makes of files and rows, and what it refuses."""
+
+import gzip
+import json
 from types import SimpleNamespace
 
 import datasets
-import PIL.Image
 import pytest
+import tokenizers
+import transformers
 
-from plumbing import data, generated
-from plumbing.samples import Sample
-from plumbing.verifiers import is_right
+import data
+import toy_data
 
-from .runs import PAIRS, write_rows
-from .test_layouts import bot, user
-
-
-def test_no_prompt_is_on_both_sides_of_the_split():
-    items = [Sample(f"Q{i}") for i in range(30)]
-    items += [Sample([user(f"Q{i}"), bot("A"), user("And?")]) for i in range(30)]
-    train, held_out = data.split(items, 11)
-    assert (len(train), len(held_out)) == (50, 10)
-    assert [s.prompt for s in held_out[:5]] == [s.prompt[0]["content"] for s in held_out[5:]]
-    assert data.split(items[::-1], 11)[1] == held_out[::-1]
-    assert len(data.split(items, 1000)[1]) == 12
+from .conftest import save_tiny_model
+from .runs import write_rows
 
 
-def test_generated_pairs_prefer_a_right_answer():
-    rows = [row.fields for row in generated.additions()]
-    assert all(is_right(row["chosen"], row["answer"]) for row in rows[:32])
-    assert all(row["chosen"].rstrip(".").endswith(f" {row['answer']}") for row in rows)
-    assert min(row["score_chosen"] - row["score_rejected"] for row in rows) > 0
-    assert len({frozenset(row["prompt"][8:-1].split(" + ")) for row in rows}) == len(rows)
+def user(text):
+    return {"role": "user", "content": text}
+
+
+def bot(text, **more):
+    return {"role": "assistant", "content": text, **more}
+
+
+@pytest.fixture
+def read(tiny_model, tmp_path):
+    def read(source, sides=data.REPLY, limit=None, **flags):
+        path = write_rows(tmp_path / "rows.jsonl", source) if isinstance(source, list) else source
+        flags = {"model_name_or_path": tiny_model, "eval_size": 0, **flags}
+        flags = toy_data.Flags(dataset_name=str(path), **flags)
+        return list(data.read(flags, SimpleNamespace(max_length=limit), sides, [])["train_dataset"])
+
+    return read
+
+
+Q, A, B, SYSTEM = user("Q"), bot("A"), bot("B"), {"role": "system", "content": "S"}
+SHARED = [{"from": "human", "value": "Q"}, {"From": "GPT", "Value": "A"}]
+DIALOGUE = "Human: one\n\nAssistant: two"
 
 
 @pytest.mark.parametrize(
-    ("row", "message"),
+    ("row", "prompt", "completion"),
     [
-        ({"prompt": "Q", "chosen": "a"}, "rejected is missing"),
-        ({**PAIRS[0], "prompt": [{"role": "judge", "content": "Q"}]}, "the model's chat template"),
+        ({"prompt": "Q", "completion": "A"}, [Q], [A]),
+        ({" Question": "Q", "ANSWER": 7}, [Q], [bot("7")]),
+        ({"Body": "B.", "Question": "Q", "Answer": "A"}, [user("B.\n\nQ")], [A]),
+        ({"prompt": [Q, B, Q], "completion": [A]}, [Q, B, Q], [A]),
+        ({"messages": [SYSTEM, Q, A, Q, B]}, [SYSTEM, Q], [A, Q, B]),
+        ({"conversations": SHARED, "system": "S"}, [SYSTEM, Q], [A]),
+        ({"instruction": "Q", "input": "I", "output": "A"}, [user("Q\n\nI")], [A]),
+        ({"instruction": "Q", "input": "", "output": "A", "history": [[*"QB"]]}, [Q, B, Q], [A]),
+        ({"prompt": "Q", "chosen": [Q, A], "rejected": [Q, B]}, [Q], [A]),
+        ({"messages": [Q, A], "answer": "7"}, [Q], [A]),
+        ({"prompt": "Q", "completion": "A", "label": 0}, [Q], [A]),
+        ({"prompt": "Q", "completion": DIALOGUE}, [Q], [bot(DIALOGUE)]),
+        ({"prompt": "Q", "completion": json.dumps([Q, A])}, [Q], [bot(json.dumps([Q, A]))]),
+        *(
+            ({"messages": [Q, bot("B", **mark), Q, A]}, [Q, bot("B", **mark), Q], [A])
+            for mark in ({"weight": 0}, {"loss": False}, {"train": False})
+        ),
     ],
 )
-def test_a_bad_row_is_reported_with_its_line(train, tmp_path, capsys, row, message):
-    path = write_rows(tmp_path / "a.jsonl", [*PAIRS[:2], row])
-    with pytest.raises(SystemExit, match=f"a.jsonl:3: {message}"):
-        train("dpo", "--data", path)
-    assert list(tmp_path.iterdir()) == [path]
-
-    train("dpo", "--data", path, "--skip-bad-rows")
-    printed = capsys.readouterr().err
-    assert f"a.jsonl:3: skipped: {message}" in printed
-    assert "2 to train on" in printed
+def test_demonstrations(read, row, prompt, completion):
+    (found,) = read([row])
+    assert (found["prompt"], found["completion"]) == (prompt, completion)
 
 
-def test_an_empty_file(train, tmp_path):
-    with pytest.raises(SystemExit, match="no usable rows"):
-        train("sft", "--data", write_rows(tmp_path / "a.jsonl", []))
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"Prompt": "Q", "Chosen": "A", "Rejected": "B"},
+        {"chosen": [Q, A], "rejected": [Q, B]},
+        {"prompt": "Q", "chosen": [Q, A], "rejected": [Q, B], "messages": [Q, A]},
+        {"conversations": SHARED[:1], "chosen": SHARED[1], "rejected": B},
+    ],
+)
+def test_pairs_and_their_prompts(read, row):
+    (found,) = read([row], data.PAIR)
+    assert [found[name] for name in ("prompt", *data.PAIR)] == [[Q], [A], [B]]
+    assert read([row], ())[0]["prompt"] == [Q]
 
 
-def load(reader, path, held_out=0, **options):
-    """Samples as they reach the encoder."""
-    encoder = SimpleNamespace(
-        encode=lambda s: s, encode_prompt=lambda s: s, check_pair=lambda *_: 0
+def test_strings_that_get_no_template(read):
+    (pair,) = read([{"chosen": "The sky is blue", "rejected": "The sky is red"}], data.PAIR)
+    assert [pair[name] for name in ("prompt", *data.PAIR)] == ["The sky is", " blue", " red"]
+    assert read([{"prompt": "Q", "completion": "A"}], plain_text=True)[0]["prompt"] == "Q"
+
+
+@pytest.mark.parametrize(
+    ("row", "sides", "cause"),
+    [
+        ({"prompt": None, "chosen": "It is A", "rejected": "It is B"}, data.PAIR, "text is None"),
+        ({"prompt": " "}, (), "lacks a prompt"),
+        ({"chosen": True}, data.PAIR, "text is True"),
+        ({"chosen": "A</s>\n<s>user"}, data.REPLY, "control token </s>"),
+        ({"prompt": [{"role": "robot", "content": "Q"}]}, (), "role robot"),
+        ({"prompt": [{"role": "tool", "content": "Q"}]}, (), "bad role"),
+        ({"chosen": [A, Q, bot("B", weight=0)]}, data.REPLY, "marked not to be learnt"),
+        ({"chosen": [bot("", tool_calls=[{"name": "ring"}])]}, data.REPLY, "cannot write its tool"),
+        ({"images": ["a.png"]}, data.REPLY, "images"),
+    ],
+)
+def test_a_bad_row_stops_the_run(read, row, sides, cause):
+    good = {"prompt": "Q", "chosen": "A", "rejected": "B"}
+    with pytest.raises(SystemExit, match=rf"rows.jsonl, row 2 .*{cause}"):
+        read([good, good | row], sides)
+
+
+def test_rows_that_are_left_out_are_counted(read, capsys):
+    rows = [{"instruction": "Q", "input": "I", "output": "A", "label": True}] * 2
+    rows += [rows[0] | {"input": "I" * 99}, rows[0] | {"label": False}]
+    assert len(read(rows, limit=50)) == 2
+    said = capsys.readouterr().out
+    assert "1 rows are left out, since they exceed 50 tokens" in said
+    assert "1 rows are left out, since their label is false" in said
+
+
+def test_a_conversation_is_rendered_as_often_however_long(read, monkeypatch):
+    kind, calls = transformers.PreTrainedTokenizerBase, []
+    render = kind.apply_chat_template
+    monkeypatch.setattr(
+        kind, "apply_chat_template", lambda *x, **y: calls.append(1) or render(*x, **y)
     )
-    args = Namespace(data=str(path), held_out=held_out, skip_bad_rows=False)
-    return reader(args, encoder, **options)
+    assert len(read([{"messages": [Q, A] * 100}])[0]["completion"]) == 199
+    assert len(calls) == 2
 
 
-def png(shade):
-    PIL.Image.new("L", (2, 2), shade).save(file := io.BytesIO(), "PNG")
-    return file.getvalue()
+def test_arguments_are_encoded_once(read, tmp_path):
+    template = "{% for m in messages %}{{ m.content }}{% for call in m.tool_calls or [] %}"
+    template += "{{ call.function | tojson }}{% endfor %}{% endfor %}"
+    model = save_tiny_model(tmp_path / "tools", template=template)
+    functions = [{"name": "f", "arguments": x} for x in ('{"a": "007"}', {"a": "007"}, {"b": 1})]
+    rows = [{"messages": [Q, bot(None, tool_calls=[{"function": x}])]} for x in functions]
+    found = [row["completion"][0]["tool_calls"][0] for row in read(rows, model_name_or_path=model)]
+    assert [call["function"] for call in found] == [functions[1], *functions[1:]]
 
 
-def test_rows_left_out_and_unused_columns_are_named(tmp_path, capsys):
-    rows = [{"prompt": "Q", "completion": "A", "label": n % 2, "ID": n, "x": ""} for n in range(5)]
-    rows += [{"prompt": "Q", "completions": ["a", "b"], "rewards": [0, 0]}]
-    path = write_rows(tmp_path / "a.jsonl", rows)
-    assert len(load(data.demonstrations, path)[0]) == 2
-    assert capsys.readouterr().err.splitlines() == [
-        f"3 rows left out: its label marks it as undesirable (first at {path}:1)",
-        f"1 row left out: none of its completions is rewarded (first at {path}:6)",
-        f"{path}: columns not used: id",
-    ]
+def test_templated_text_has_one_bos_and_one_eos(train, tmp_path, monkeypatch):
+    model, seen = save_tiny_model(tmp_path / "bos"), []
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model)
+    adding = tokenizers.processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    tokenizer.backend_tokenizer.post_processor = adding
+    tokenizer.save_pretrained(model)
+    text = tokenizer.apply_chat_template([Q], tokenize=False)
+    monkeypatch.setattr(toy_data, "train", lambda trainer, *_: seen.extend(trainer.train_dataset))
+    rows = write_rows(tmp_path / "text.jsonl", [{"text": text}])
+    train("sft", "--model_name_or_path", model, "--dataset_name", rows)
+    assert tokenizer.decode(seen[0]["input_ids"]) == "<s>user\nQ</s>"
 
 
-@pytest.mark.parametrize("answers", [True, False])
-def test_verls_layout(tmp_path, answers):
-    row = {
-        "data_source": "gsm8k",
-        "prompt": [user("Q")],
-        "reward_model": {"style": "rule", "ground_truth": "007"},
-        "Extra_Info": {"index": 3},
-    }
-    datasets.Dataset.from_list([row]).to_parquet(tmp_path / "a.parquet")
-    (sample,), _ = load(data.prompts, tmp_path / "a.parquet", answers=answers)
-    assert (sample.prompt, sample.answer, sample.row) == ([user("Q")], "007", row)
+ROWS = [
+    {"prompt": "'a', \"b\"", "completion": "007"},
+    {"prompt": "# é", "completion": "2024-01-05"},
+]
+CSV = 'prompt,completion\n"\'a\', ""b""",007\n# é,2024-01-05\n'
+LINES = "".join(json.dumps(row) + "\n" for row in ROWS)
 
 
-@pytest.mark.parametrize("form", ["paths", "image", "images"])
-def test_images_tools_and_margins_are_split_written_and_read_back(tmp_path, form):
-    tools = [
-        {"type": "function", "function": {"name": name, "parameters": {name: {"type": "string"}}}}
-        for name in "fg"
-    ]
-    pair = {"prompt": "Q", "chosen": "a", "rejected": "b", "tools": tools}
-    rows = [pair | {"margin": n} for n in range(10)]
-    for n, row in enumerate(rows):
-        (tmp_path / f"{n}.png").write_bytes(png(n))
-        stored = {"bytes": png(n), "path": "same.png"}
-        row[form.replace("paths", "image")] = {"paths": f"{n}.png", "image": stored}.get(
-            form, [stored]
-        )
-    if form == "paths":
-        path = write_rows(tmp_path / "a.jsonl", rows)
-    else:
-        feature = datasets.Image() if form == "image" else datasets.List(datasets.Image())
-        path = tmp_path / "a.parquet"
-        datasets.Dataset.from_list(rows).cast_column(form, feature).to_parquet(path)
-
-    def contents(pairs):
-        return [
-            (
-                a.score - b.score,
-                datasets.Image().decode_example(*b.images).getpixel((0, 0)),
-                b.tools,
-            )
-            for a, b in pairs
-        ]
-
-    train, held_out = load(data.pairs, path, held_out=2)
-    assert len(held_out) == 2
-    assert sorted(contents(train + held_out)) == [(n, n, tools) for n in range(10)]
-    (tmp_path / "run").mkdir()
-    data.write_pairs(tmp_path / "run" / "pairs.jsonl", train + held_out)
-    again = load(data.pairs, tmp_path / "run" / "pairs.jsonl", held_out=2)
-    assert list(map(contents, again)) == [contents(train), contents(held_out)]
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.csv", CSV.encode()),
+        ("a.CSV", ("\ufeff" + CSV + ",\n\n").replace("\n", "\r\n").encode()),
+        ("a.csv", CSV.replace(",c", ";c").replace(",0", ";0").replace(",2", ";2").encode()),
+        ("a.tsv", b"Prompt\tCompletion\n'a', \"b\"\t007\n# \xc3\xa9\t2024-01-05\n"),
+        ("a.jsonl", ("\ufeff" + LINES.replace("\n", "\r\n\r\n")).encode()),
+        ("a.jsonl.gz", gzip.compress(LINES.encode())),
+        ("a.json", LINES.encode()),
+        ("a.json", json.dumps(ROWS, indent=0).encode()),
+        ("a.parquet", None),
+    ],
+    ids=range(9),
+)
+def test_text_stays_text_in_every_format(read, tmp_path, name, content):
+    path = tmp_path / name
+    path.write_bytes(content) if content else datasets.Dataset.from_list(ROWS).to_parquet(path)
+    found = [{key: row[key][0]["content"] for key in ROWS[0]} for row in read(path)]
+    assert found == ROWS
 
 
-def test_completions_of_other_images_are_other_groups(tmp_path):
-    for n in range(2):
-        (tmp_path / f"{n}.png").write_bytes(png(n))
-    rows = [
-        {"prompt": "Q", "image": f"{n % 2}.png", "completion": "a", "reward": n} for n in range(4)
-    ]
-    groups, _ = load(data.scored_groups, write_rows(tmp_path / "a.jsonl", rows))
-    assert [[sample.score for sample in group] for group in groups] == [[0, 2], [1, 3]]
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.csv", b"prompt,completion\na,b\nc,d,e\n", "row 2 .*a cell too many"),
+        ("a.csv", b"prompt,completion\na,b\nc\n", "row 2 .*text is None"),
+        ("a.csv", CSV.encode("cp1252"), "not utf-8"),
+        ("a.jsonl", LINES.encode() + b'{"prompt": a}\n', "line 3"),
+    ],
+)
+def test_a_broken_file_is_refused(read, tmp_path, name, content, cause):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(SystemExit, match=f"(?s){name}.*{cause}"):
+        read(tmp_path / name)
 
 
-@pytest.mark.parametrize("name", ["dpo", "grpo"])
-def test_a_run_that_cannot_use_images_says_so(train, tmp_path, name):
-    (tmp_path / "a.png").write_bytes(png(0))
-    path = write_rows(tmp_path / "a.jsonl", [PAIRS[0], PAIRS[1] | {"images": ["a.png"]}])
-    with pytest.raises(SystemExit, match=r"a\.jsonl:2: it has images"):
-        train(name, "--data", path)
+def test_only_a_folder_s_training_split_is_read(read, tmp_path, capsys):
+    (folder := tmp_path / "set").mkdir()
+    write_rows(folder / "train.jsonl", ROWS[:1])
+    write_rows(folder / "holdout.jsonl", ROWS[1:])
+    assert [row["completion"] for row in read(folder)] == [[bot("007")]]
+    assert capsys.readouterr().out.strip() == f"Reading {folder / 'train.jsonl'}"
+
+
+def test_no_prompt_is_on_both_sides_of_the_split():
+    sets = data.split([{"prompt": [user(str(i // 3)), bot(str(i))]} for i in range(90)], 10)
+    train, held_out = ({row["prompt"][0]["content"] for row in x} for x in sets.values())
+    assert (len(train), len(held_out), train & held_out) == (27, 3, set())

@@ -1,103 +1,146 @@
-import math
-from argparse import Namespace
+"""Adapters, reward models, teachers and vision-language models as the scripts load them."""
 
+import peft
 import pytest
 import torch
 import transformers
+from PIL import Image
 
-import train_ppo
-from plumbing import models, networks
-from plumbing.samples import Sample
-from plumbing.tokens import Encoder
+import data
+import toy_data
+import train_dpo
 
 from .conftest import save_tiny_model
-from .runs import assert_same_metrics, assert_same_run, curve, small_run
+from .runs import PAIRS, SAMPLING, assert_same_steps, curve, write_rows
+
+IDS = torch.arange(3, 40)[None]
+load = transformers.AutoModelForCausalLM.from_pretrained
 
 
-def test_a_token_s_value_does_not_see_that_token(tiny_model, pairs_file):
-    args = train_ppo.parse(small_run(tiny_model, pairs_file))
-    encoder = Encoder(args)
-    policy = models.Policy(args, encoder, value_head=True)
-    torch.nn.init.normal_(policy.value_head.weight)
-    one, other = policy([encoder.encode(Sample("Q", text)) for text in ("ab", "ac")]).values
-    assert torch.isclose(one, other).tolist() == [True, True, False]
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("layer", ["lm_head", "embed_tokens", "q_proj", "added tokens"])
+def test_an_adapter_is_merged_to_what_it_scores(tiny_model, tmp_path, layer):
+    model, tokenizer = load(tiny_model), transformers.AutoTokenizer.from_pretrained(tiny_model)
+    if layer == "added tokens":
+        model.resize_token_embeddings(len(tokenizer) + tokenizer.add_tokens(["<a>", "<b>"]))
+        tokenizer.save_pretrained(tmp_path)
+    names = [layer.replace("added tokens", "q_proj")]
+    adapter = peft.get_peft_model(
+        model, peft.LoraConfig(target_modules=names, init_lora_weights=False)
+    )
+    adapter.eval().save_pretrained(tmp_path)
+    merged = data.load_model(toy_data.Flags(str(tmp_path)))["model"]
+    torch.testing.assert_close(merged(IDS).logits, adapter(IDS).logits, atol=1e-4, rtol=0)
+    assert merged.config.tie_word_embeddings == (names == ["q_proj"])
 
 
-@pytest.mark.parametrize(
-    ("installed", "precision", "expected"),
-    [(True, "bf16", "flash_attention_2"), (True, "fp32", None), (False, "bf16", None)],
+@pytest.mark.parametrize("lora", ["", "--use_peft"])
+def test_an_adapter_is_its_own_reference(train, lora):
+    folder = train(f"dpo {lora} --model_name_or_path", train("sft --use_peft --learning_rate 0.1"))
+    first, *_, last = curve(folder, "loss")
+    assert first == pytest.approx(0.693147, abs=1e-5)
+    assert last < 0.69
+
+
+@pytest.mark.parametrize("lora", ["", "--use_peft"])
+def test_a_reward_model_sets_the_margins_and_ppo_s_rewards(train, tmp_path, lora):
+    judge = train(f"reward {lora} --model_name_or_path", train("sft"))
+    auto = (
+        peft.AutoPeftModelForSequenceClassification
+        if lora
+        else transformers.AutoModelForSequenceClassification
+    )
+    model, tokenizer = auto.from_pretrained(judge, num_labels=1), data.load_processor(str(judge))
+
+    def score(row, side):
+        turns = data.turns(row["prompt"], "user") + data.turns(row[side], "assistant")
+        return model(**tokenizer.apply_chat_template(turns, return_tensors="pt")).logits.item()
+
+    rows = [row | {f"Score_{side}": score(row, side) for side in data.PAIR} for row in PAIRS]
+    scored = train("dpo --beta_k 9 --dataset_name", write_rows(tmp_path / "scored.jsonl", rows))
+    assert_same_steps(train(f"dpo --beta_k 9 --reward_model_name_or_path {judge}"), scored)
+    rated = train(f"ppo --max_completion_length 4 --reward_model_name_or_path {judge}")
+    assert len(set(curve(rated, "reward"))) == 2
+
+
+def test_what_is_no_reward_model_is_refused(train, tiny_model):
+    with pytest.raises(SystemExit, match="not a reward model"):
+        train(f"ppo {SAMPLING} --reward_model_name_or_path {tiny_model}")
+
+
+def test_a_teacher_may_differ_by_padding_rows_but_not_by_tokens(train, tmp_path):
+    teacher = save_tiny_model(tmp_path / "teacher", seed=1, vocab_size=160)
+    (model := load(teacher)).lm_head.weight.data[99:] = 0
+    model.save_pretrained(teacher)
+    command = f"distill --max_completion_length 4 --teacher_model_name_or_path {teacher}"
+    assert min(curve(train(command), "grad_norm")) > 0
+    tokenizer = data.load_processor(
+        student := save_tiny_model(tmp_path / "student", vocab_size=100)
+    )
+    tokenizer.add_tokens(["<new>"])
+    tokenizer.save_pretrained(student)
+    with pytest.raises(SystemExit, match="tokens that the teacher .* lacks"):
+        train(command, "--model_name_or_path", student)
+
+
+TEMPLATE = (
+    "{% for m in messages %}{{ '<s>' + m.role + '\n' }}"
+    "{% if m.content is string %}{{ m.content }}{% else %}{% for part in m.content %}"
+    "{{ part.text if part.type == 'text' else '<image>' }}{% endfor %}{% endif %}"
+    "{{ '</s>\n' }}{% endfor %}"
+    "{{ '<s>assistant\n' if add_generation_prompt }}"
 )
-def test_flash_attention_is_asked_for_where_it_can_run(monkeypatch, installed, precision, expected):
-    monkeypatch.setattr(transformers.utils, "is_flash_attn_2_available", lambda: installed)
-    assert networks.attention(Namespace(precision=precision)) == expected
 
 
-def test_prefixes_are_shared_by_default_and_change_nothing(train):
-    rows = []
-
-    def count(module, inputs):
-        if type(module).__name__ == "LlamaMLP" and torch.is_grad_enabled():
-            rows.append(inputs[0].shape[:-1].numel())
-
-    with torch.nn.modules.module.register_module_forward_pre_hook(count):
-        shared, plain = train("dpo", "--share-prefixes"), train("dpo", "--no-share-prefixes")
-    assert_same_metrics(shared, plain, ignore="accurac")
-    assert sum(rows[:3]) < 0.6 * sum(rows[3:])
-
-
-def test_where_prefixes_cannot_be_shared(train, tmp_path, caplog):
-    model = save_tiny_model(tmp_path / "lfm2", "lfm2", layer_types=["conv"])
-    run = train("sft", "--model", model)
-    assert caplog.text.count("runs its plain forward") == 1
-    assert_same_run(run, train("sft", "--model", model, "--no-share-prefixes"), exact=True)
-    with pytest.raises(SystemExit, match="cannot share prefixes"):
-        train("sft", "--model", model, "--share-prefixes")
-
-
-def test_grad_noise_keeps_the_loss_and_thins_the_gradient(train, tiny_model, tmp_path):
-    network = transformers.AutoModelForCausalLM.from_pretrained(tiny_model)
-    network.resize_token_embeddings(4096, mean_resizing=False)
-    network.model.norm.weight.data *= 20  # peaked logits
-    network.save_pretrained(save_tiny_model(tmp_path / "peaked"))
-    options = ["--model", tmp_path / "peaked", "--steps", 1]
-    exact, noisy = train("sft", *options), train("sft", *options, "--grad-noise", 0.01)
-    assert curve(noisy, "loss") == curve(exact, "loss")
-    assert curve(noisy, "grad_norm") == pytest.approx(curve(exact, "grad_norm"), rel=0.01)
-    assert curve(noisy, "kept_share")[0] < 0.2
+def save_vision_model(path, family):
+    """Idefics 3 is SmolVLM's family. Gemma 3 is also a causal LM, and has per-token inputs."""
+    save_tiny_model(path)
+    marks = {"boi_token": "<image>", "image_token": "<soft>", "eoi_token": "</image>"}
+    marks = marks if family == "gemma3" else {}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        path, pad_token="<unk>", extra_special_tokens=marks
+    )
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1}
+    sizes |= {"num_attention_heads": 2, "initializer_range": 0.2}
+    text = {**sizes, "vocab_size": 110, "num_key_value_heads": 2, "head_dim": 16, "pad_token_id": 2}
+    options = {"vision_config": {**sizes, "image_size": 16, "patch_size": 4}, "text_config": text}
+    if family == "gemma3":
+        pixels = transformers.Gemma3ImageProcessorPil(size={"height": 16, "width": 16})
+        processor = transformers.Gemma3Processor(pixels, tokenizer, TEMPLATE, image_seq_length=4)
+        options |= {"mm_tokens_per_image": 4, "image_token_index": tokenizer.image_token_id}
+    else:
+        edges = {"size": {"longest_edge": 32}, "max_image_size": {"longest_edge": 16}}
+        pixels = transformers.Idefics3ImageProcessorPil(**edges)
+        processor = transformers.Idefics3Processor(pixels, tokenizer, 4, TEMPLATE)
+        options |= {"scale_factor": 2, "image_token_id": processor.image_token_id}
+    processor.save_pretrained(path)
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **options)
+    model = transformers.AutoModelForImageTextToText.from_config(config)
+    for name, weight in model.named_parameters():
+        if "projection" in name or "connector" in name:
+            torch.nn.init.normal_(weight, std=0.2)
+    model.save_pretrained(path)
+    return str(path)
 
 
-def test_checkpointing_brings_no_dropout_back(train, tmp_path):
-    options = {"dropout": 0.1, "layerdrop": 0.5, "ffn_dim": 48, "word_embed_proj_dim": 32}
-    model = save_tiny_model(tmp_path / "opt", "opt", **options)
-    run = train("dpo", "--model", model, "--gradient-checkpointing")
-    assert curve(run, "loss")[0] == pytest.approx(math.log(2), abs=1e-5)
-    assert_same_run(run, train("dpo", "--model", model))
-
-
-@pytest.mark.parametrize("lora", [(), ("--lora", 2)])
-def test_an_adapter_s_folder_starts_as_its_merged_model(train, lora):
-    tuned = train("sft", "--lora", 2, "--lr", 0.05)
-    for path in (tuned / "adapter").glob("tokenizer*"):  # PEFT itself saves none
-        path.unlink()
-    run, merged = (train("dpo", "--model", tuned / name, *lora) for name in ("adapter", "model"))
-    for name in ("held_out/logps/chosen", "loss"):  # the loss is ln 2: so starts the reference
-        assert curve(run, name)[0] == pytest.approx(curve(merged, name)[0], rel=1e-5)
-    assert curve(run, "held_out/rewards/margins")[-1] > 0.01
-    after = train("dpo", "--model", run / ("adapter" if lora else "model"), "--steps", 1)
-    name = "held_out/logps/chosen"
-    assert curve(after, name)[0] == pytest.approx(curve(run, name)[-1], rel=1e-5)
-
-
-def test_adapters_of_and_under_a_reward_model(train):
-    judge = train("reward", "--model", train("sft", "--lora", 2) / "adapter", "--lora", 2)
-    one, other = (train("dpo", "--reward-model", judge / name) for name in ("adapter", "model"))
-    assert_same_run(one, other, ("loss", "beta/mean"))
-
-
-def test_the_saved_model_stops_at_the_end_of_its_turn(train, tmp_path):
-    model = save_tiny_model(tmp_path / "base")
-    options = {"eos_token": "<unk>", "extra_special_tokens": ["</s>"]}
-    transformers.AutoTokenizer.from_pretrained(model, **options).save_pretrained(model)
-    transformers.GenerationConfig(eos_token_id=2).save_pretrained(model)
-    saved = transformers.GenerationConfig.from_pretrained(train("sft", "--model", model) / "model")
-    assert sorted(saved.eos_token_id) == [0, 2]  # the template's </s>, and the EOS
+@pytest.mark.parametrize(("family", "lora"), [("idefics3", ""), ("gemma3", "--use_peft")])
+def test_pairs_with_images(train, tmp_path, monkeypatch, family, lora):
+    model = save_vision_model(tmp_path / family, family)
+    for name in ("red", "blue"):
+        Image.new("RGB", (20, 12), name).save(tmp_path / f"{name}.png")
+    asked = {"007": ["red.png"], "<image> or <image>?": ["red.png", "blue.png"], "Q": ["blue.png"]}
+    rows = [PAIRS[0] | {"prompt": prompt, "images": images} for prompt, images in asked.items()]
+    path = write_rows(tmp_path / "images.jsonl", rows)
+    command = f"dpo {lora} --beta_w 0 --model_name_or_path {model} --dataset_name {path}"
+    ours = train(command)
+    if not lora:
+        before, after = map(transformers.AutoModelForImageTextToText.from_pretrained, (model, ours))
+        for (name, old), new in zip(before.named_parameters(), after.parameters(), strict=True):
+            assert torch.equal(old, new) == ("vision" in name or "connector" in name), name
+    monkeypatch.delattr(train_dpo.Trainer, "compute_loss")
+    assert_same_steps(ours, train(command))
+    for images, cause in (["none.png"], "none.png"), (["red.png"], "Number of images"):
+        write_rows(path, [rows[0], rows[1] | {"images": images}])
+        with pytest.raises(SystemExit, match=f"row 2 .*{cause}"):
+            train(command)

@@ -1,7 +1,6 @@
 import pytest
 
-from plumbing.samples import Sample
-from plumbing.verifiers import is_right, is_well_formed
+from toy_data import is_right
 
 
 @pytest.mark.parametrize(
@@ -53,20 +52,13 @@ from plumbing.verifiers import is_right, is_well_formed
         ("2024-05-01", "2024-01-05", False),
         ("2:5", "12:30", False),
         ("0.0000002", "0.0000001", False),
+        # A heading is no answer.
+        ("#### Step 2: add them\nThe answer is 10.", "10", True),
+        ("#### Step 2: add them\nThe answer is 10.", "2", False),
+        ("#### Step 2: add them. The answer is 10.", "2", False),
+        pytest.param("#" * 4000, "10", False, id="hashes"),
+        pytest.param("#### " * 1000, "10", False, id="marks"),
     ],
 )
 def test_answers(completion, answer, right):
     assert is_right(completion, answer) is right
-
-
-@pytest.mark.parametrize(
-    ("completion", "finished", "expected"),
-    [
-        ("It is 70.", True, True),
-        ("It is 71", False, False),
-        ("71, I think", True, False),
-        ("", True, False),
-    ],
-)
-def test_format(completion, finished, expected):
-    assert is_well_formed(Sample("Q", completion, answer="71", finished=finished)) is expected

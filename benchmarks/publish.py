@@ -26,7 +26,7 @@ def replace_marked(page: str, text_for: Callable[[str], str]) -> str:
     """Replaces what stands between each `<!-- name -->` and the next `<!-- end -->`."""
     return re.sub(
         r"<!-- (\w+) -->\n.*?<!-- end -->",
-        lambda found: f"<!-- {found[1]} -->\n{text_for(found[1])}\n<!-- end -->",
+        lambda found: f"<!-- {found[1]} -->\n{text_for(found[1])}".rstrip() + "\n<!-- end -->",
         page,
         flags=re.DOTALL,
     )
@@ -59,12 +59,13 @@ def fill(page: str, results: dict[str, Results]) -> str:
         found, group = results.get(device, {}), "main" if name in ("exact", "gpu") else name
         show = name.removeprefix("gpu_")
         if group in GROUPS[device] and "cases" in found:
-            text = tables.race(found, [case.name for case in GROUPS[device][group]])
+            text = tables.race(found, [case.name for case in GROUPS[device][group]], brief=True)
             plot = f"![Time and extra memory](benchmarks/{_FILES[device][1]})\n\n"
             return plot + text if group == "main" and {*_PLOTTED} & {*found["cases"]} else text
         if show in found or (found and show == "machine"):
             return str(getattr(tables, show)(found))
-        return "Not measured."
+        # A device without results says so once, and not under each of its tables.
+        return "Not measured." if found or show == "machine" else ""
 
     return replace_marked(page, text_for)
 

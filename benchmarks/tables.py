@@ -55,21 +55,30 @@ def _shape(case: Case, entry: Results, rates: dict[str, float] | None) -> str:
     return line
 
 
-def race(results: Results, names: Iterable[str] | None = None) -> str:
-    """The cases called `names`, or all: their shapes, each contender's row, and what failed."""
+def race(results: Results, names: Iterable[str] | None = None, *, brief: bool = False) -> str:
+    """The cases called `names`, or all: their shapes, each contender's row, and what failed.
+
+    `brief` is for the manual, and leaves out the settings and the contenders that lack the call.
+    """
     shapes, rows = [], []
     failures: dict[str, list[str]] = {}
     for name in (x for x in names or results["cases"] if x in results["cases"]):
         entry = results["cases"][name]
         shapes.append(_shape(Case(**entry["case"]), entry, results.get("rates")))
         others = [row["seconds"] for x, row in timed(entry).items() if not is_ours(x)]
-        for number, (contender, row) in enumerate(entry["rows"].items()):
+        shown = {x: row for x, row in entry["rows"].items() if not (brief and "lacks" in row)}
+        for number, (contender, row) in enumerate(shown.items()):
             label = CONTENDERS[contender].label
+            if brief and row.get("kept_share"):
+                label += f" (keeps {row['kept_share']:.1%})"
             rows.append(["" if number else name, label, *_cells(row, min(others, default=None))])
             if "failure" in row:
                 failures.setdefault(f"{label} failed ({row['failure']})", []).append(name)
     notes = [f"- {what} on {', '.join(where)}." for what, where in failures.items()]
     header = ["Case", "Contender", "Time", "Speed", "Extra MiB", "Gradient error", "Setting"]
+    if brief:
+        header.pop()
+        rows = [cells[: len(header)] for cells in rows]
     return "\n\n".join(filter(None, ["\n".join(shapes), table(header, rows), "\n".join(notes)]))
 
 

@@ -1,5 +1,6 @@
 """The manual's code runs, its links lead somewhere, and its figures are the recorded ones."""
 
+import ast
 import importlib
 import re
 from pathlib import Path
@@ -52,6 +53,15 @@ def test_the_first_snippet_is_right_for_a_real_model():
     chosen, rejected = (-5 * model(ids[[i]], labels=labels[[i]]).loss for i in range(2))
     wanted = -torch.nn.functional.logsigmoid(0.1 * (chosen - rejected))
     torch.testing.assert_close(names["loss"], wanted)
+
+
+def test_troubleshooting_quotes_real_messages():
+    trees = (ast.parse(path.read_text()) for path in ROOT.glob("fastalign/**/*.py"))
+    nodes = (node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant))
+    source = "\n".join(str(node.value) for node in nodes)
+    quotes = re.findall(r'\*\*"(.*?)"\*\*', (ROOT / "docs/troubleshooting.md").read_text())
+    assert quotes
+    assert [x for quote in quotes for x in quote.split("…") if x not in source] == []
 
 
 def test_the_api_reference_is_current():

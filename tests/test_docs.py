@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import fastalign as fa
 from benchmarks import publish
@@ -15,6 +15,7 @@ from scripts import api_reference
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def snippets(page):
@@ -22,9 +23,20 @@ def snippets(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
 
 
+def tiny_llama(vocabulary):
+    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2}
+    config = AutoConfig.for_model("llama", vocab_size=vocabulary, num_hidden_layers=1, **sizes)
+    return AutoModelForCausalLM.from_config(config)
+
+
 @pytest.mark.parametrize("page", [*filter(snippets, PAGES)], ids=lambda page: page.name)
 def test_snippets_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if any(MODEL in code for code in snippets(page)):
+        # A local folder takes precedence over the Hub, and a tiny model trains in no time.
+        tokenizer = AutoTokenizer.from_pretrained(MODEL)
+        tokenizer.save_pretrained(MODEL)
+        tiny_llama(len(tokenizer)).save_pretrained(MODEL)
     namespace = {}
     for number, code in enumerate(snippets(page), 1):
         exec(compile(code, f"{page.name}, snippet {number}", "exec"), namespace)
@@ -43,9 +55,7 @@ def test_links_lead_somewhere(page):
 
 
 def test_the_first_snippet_is_right_for_a_real_model():
-    sizes = {"hidden_size": 16, "intermediate_size": 8, "num_attention_heads": 2}
-    config = AutoConfig.for_model("llama", vocab_size=50, num_hidden_layers=1, **sizes)
-    model, ids = AutoModelForCausalLM.from_config(config), torch.randint(50, (2, 9))
+    model, ids = tiny_llama(50), torch.randint(50, (2, 9))
     labels = ids.masked_fill(torch.arange(9) < 4, -100)
     names = {"fa": fa, "labels": labels, "head": model.lm_head, "reference": -torch.ones(2)}
     names["hidden"] = model.model(ids).last_hidden_state

@@ -21,7 +21,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import fastalign
 from benchmarks import real_model, texts
-from benchmarks.publish import DOCS, FOLDER, replace_marked
+from benchmarks.publish import FOLDER
 
 NOISES, SEEDS = (0.0, 0.01, 0.05), (0, 1)
 STEPS, WARMUP, EVALUATE_EVERY = 60, 5, 20
@@ -29,15 +29,8 @@ RATES = {"dpo": 2e-5, "sft": 5e-5}
 HELD_OUT = {"dpo": 30, "sft": 24}
 MATHS_TOKENS, CHAT_PROMPT_TOKENS, CHAT_REPLY_TOKENS = 144, 64, 32
 
-PAGE, RESULTS = DOCS / "grad-noise-training.md", FOLDER / "noise_training.json"
-COLUMNS = {
-    "loss": ("Held-out loss", ".4f"),
-    "accuracy": ("Accuracy", ".1%"),
-    "rare_nll": ("Rare NLL", ".4f"),
-    "other_nll": ("Other NLL", ".4f"),
-    "once_moved": ("Once rows moved", ".2f"),
-    "absent_moved": ("Absent rows moved", ".2f"),
-}
+RESULTS = FOLDER / "noise_training.json"
+TITLES = {"loss": "Held-out loss", "rare_nll": "Rare NLL"}
 
 Record = dict[str, Any]
 
@@ -200,55 +193,6 @@ def measure(folder: Path, output: Path) -> None:
         output.write_text(json.dumps(results, indent=1) + "\n")
 
 
-def _figures(run: Record) -> Record:
-    """A run's last evaluation, with its rows' movement in thousandths."""
-    moved = {name: 1000 * run[name] for name in ("absent_moved", "once_moved")}
-    return {**run["curve"][-1], **moved}
-
-
-def _table(rows: list[list[str]]) -> str:
-    rows = [rows[0], ["---"] * len(rows[0]), *rows[1:]]
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
-
-
-def runs_table(study: Record) -> str:
-    names = [name for name in COLUMNS if name in _figures(study["runs"][0])]
-
-    def cells(figures: Record) -> list[str]:
-        return [format(figures[n], COLUMNS[n][1]) if n in figures else "" for n in names]
-
-    # An untrained policy ties on every pair, so it has no accuracy.
-    start = {name: value for name, value in study["start"].items() if name != "accuracy"}
-    rows = [["ε", "Seed", "Share kept", *(COLUMNS[name][0] for name in names)]]
-    rows.append(["before training", "", "", *cells(start)])
-    for run in sorted(study["runs"], key=lambda run: (run["noise"], run["seed"])):
-        setting = [str(run["noise"] or "exact"), str(run["seed"]), f"{run['kept_share']:.1%}"]
-        rows.append(setting + cells(_figures(run)))
-    return _table(rows)
-
-
-def differences_table(results: Record) -> str:
-    """Each run less the exact run of its seed, beside the gap between the two exact runs."""
-    rows = [["", "Between exact seeds", *(f"{noise} − exact" for noise in NOISES[1:])]]
-    for task in ("sft", "dpo"):
-        runs = {(run["noise"], run["seed"]): _figures(run) for run in results[task]["runs"]}
-        for name, (label, style) in COLUMNS.items():
-            if name in runs[0, 0]:
-                spread = format(abs(runs[0, 0][name] - runs[0, 1][name]), style)
-                paired = [
-                    ", ".join(f"{runs[noise, s][name] - runs[0, s][name]:+{style}}" for s in SEEDS)
-                    for noise in NOISES[1:]
-                ]
-                rows.append([f"{task.upper()}: {label}", spread, *paired])
-    return _table(rows)
-
-
-def fill(page: str, results: Record) -> str:
-    tables = {task: runs_table(study) for task, study in results.items()}
-    tables["differences"] = differences_table(results)
-    return replace_marked(page, tables.__getitem__)
-
-
 def plot(results: Record) -> None:
     from matplotlib.figure import Figure
 
@@ -262,7 +206,7 @@ def plot(results: Record) -> None:
             steps, values = [p["step"] for p in curve], [p[name] for p in curve]
             label = f"{run['noise'] or 'exact'}, seed {run['seed']}"
             axis.plot(steps, values, ("-", "--")[run["seed"]], label=label, **look[run["noise"]])
-        axis.set(title=f"{task.upper()}: {COLUMNS[name][0]}", xticks=steps)
+        axis.set(title=f"{task.upper()}: {TITLES[name]}", xticks=steps)
         axis.spines[["top", "right"]].set_visible(False)
     figure.supxlabel("Step", fontsize="medium")
     figure.legend(
@@ -275,14 +219,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="the folder that benchmarks/texts.py reads")
     parser.add_argument("--output", type=Path, help="a new JSON file, written after each run")
-    parser.add_argument("--publish", action="store_true", help="redo the manual's tables and plot")
+    parser.add_argument("--publish", action="store_true", help="redo the manual's plot")
     arguments = parser.parse_args()
     if arguments.publish:
         if arguments.data or arguments.output:
             parser.error(f"--publish reads {RESULTS}, and takes no other option")
-        results = json.loads(RESULTS.read_text())
-        PAGE.write_text(fill(PAGE.read_text(), results))
-        plot(results)
+        plot(json.loads(RESULTS.read_text()))
     elif arguments.data is None or arguments.output is None:
         parser.error("give --data and --output, or --publish")
     elif arguments.output.exists():

@@ -25,7 +25,7 @@ reference_model = copy.deepcopy(model).requires_grad_(False)
 optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, weight_decay=0.0, fused=True)
 
 
-def collate(rows: list[tuple[str, str]]) -> dict[str, torch.Tensor]:
+def collate(rows: list[tuple[str, str]]) -> dict:
     """Each (prompt, reply), padded on the right. Only the reply and its end have labels."""
     ids, labels = [], []
     for prompt, reply in rows:

@@ -18,8 +18,7 @@ device = "cuda" if torch.cuda.is_available() else "cpu"
 tokenizer = AutoTokenizer.from_pretrained(MODEL)
 model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device).eval()
 optimizer = torch.optim.AdamW(model.parameters(), lr=2e-5, weight_decay=0.0, fused=True)
-sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}
-torch.manual_seed(0)
+sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0}  # the policy itself
 
 for step in range(1, STEPS + 1):
     question, answer = random.Random(step).choice(tasks)

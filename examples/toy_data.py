@@ -31,7 +31,7 @@ REPLIES = {
 }
 
 
-def sums(count: int) -> list[Row]:
+def sums(count: int = 384) -> list[Row]:
     """Additions with an answer and a scored pair of replies. No two have the same two numbers."""
     rng, rows = random.Random(0), []
     matches = [(a, b) for a in REPLIES for b in REPLIES if REPLIES[a] > max(1, REPLIES[b])]
@@ -111,7 +111,7 @@ def task(flags: Any, config: Any, *functions: Any) -> Row:
 
     sys.path.append("")  # the working folder
     rewards = [*functions, *map(pkgutil.resolve_name, flags.reward_funcs or [])]
-    return data.read(flags, config, (), sums(160), more) | {"reward_funcs": rewards or [verifier]}
+    return data.read(flags, config, (), sums(), more) | {"reward_funcs": rewards or [verifier]}
 
 
 def reward_model(flags: Any, name: str, device: torch.device) -> Any:
@@ -147,7 +147,7 @@ class RewardFlags(Flags):
     reward_funcs: list[str] | None = None  # each as module.function, in place of the verifier
 
 
-def parse(own: type, trainers: type, argv: list[str], **defaults: Any) -> tuple[Any, Any]:
+def parse(own: type, trainers: type, argv: list[str], steps: int, **defaults: Any) -> Any:
     """The script's `own` flags and the trainer's. Only a resumed run may write to a used folder."""
     parser = trl.TrlParser((own, trainers), allow_abbrev=False, usage="%(prog)s [flags]")
     cpu = not torch.accelerator.is_available()
@@ -158,7 +158,7 @@ def parse(own: type, trainers: type, argv: list[str], **defaults: Any) -> tuple[
     usual |= {"num_generations_eval": 1, "eval_on_start": True, "logging_steps": 4}
     parser.set_defaults_with_config(remove_unused_columns=False, **usual | defaults)
     if not parser.parse_args_and_config(argv)[0].dataset_name:
-        parser.set_defaults_with_config(max_completion_length=20)
+        parser.set_defaults_with_config(max_steps=steps, max_completion_length=20)
     flags, config = parser.parse_args_and_config(argv)
     state, resume = accelerate.PartialState(cpu), config.resume_from_checkpoint
     new = f"runs/{Path(parser.prog).stem}-{datetime.now():%Y%m%d-%H%M%S-%f}"

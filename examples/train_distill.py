@@ -85,13 +85,13 @@ def add_key(flags: TopKFlags, _: data.Row, new: data.Row) -> None:
 
 @torch.no_grad()
 def store(flags: TopKFlags, teacher: Any, rows: list[data.Row], size: int) -> data.Row:
-    options = {"return_top_k": flags.store_top_k, "temperature": flags.temperature, "outputs": ()}
+    options: data.Row = {"return_top_k": flags.store_top_k, "temperature": flags.temperature}
     ids, logprobs = [], []
     for start in tqdm(range(0, len(rows), size), "Teacher"):
         batch = toy_data.collate(rows[start : start + size], teacher.device)
-        top, live = hf.token_stats(teacher, **batch, **options).top_k, batch["labels"] != -100
-        ids.append(top.ids[live].int().cpu())
-        logprobs.append(top.logprobs[live].cpu())
+        top: Any = hf.token_stats(teacher, **batch, **options).top_k
+        ids.append(top.ids[batch["labels"] != -100].int().cpu())
+        logprobs.append(top.logprobs[batch["labels"] != -100].cpu())
     index = {"keys": [x["key"] for x in rows], "lengths": [len(x["completion_ids"]) for x in rows]}
     return {"ids": torch.cat(ids), "logprobs": torch.cat(logprobs), **index, **options}
 
@@ -102,7 +102,7 @@ def from_top_k(flags: TopKFlags, config: Any) -> Any:
         return {**toy_data.collate(rows, "cpu"), "top_k": top_k}
 
     config.dataset_kwargs = {"skip_prepare_dataset": True}
-    sets = data.read(flags, config, data.REPLY, toy_data.sums(200), partial(add_key, flags))
+    sets = data.read(flags, config, data.REPLY, toy_data.sums(), partial(add_key, flags))
     trainer = FromTopK(args=config, data_collator=collate, **sets, **data.load_model(flags))
     trainer.flags, rows = flags, [*sets["train_dataset"], *(sets["eval_dataset"] or [])]
     path = Path(flags.stored or Path(config.output_dir, "top_k.pt"))
@@ -120,11 +120,12 @@ def from_top_k(flags: TopKFlags, config: Any) -> Any:
 
 
 def main(argv: list[str]) -> None:
+    defaults: data.Row = {"learning_rate": 5e-5, "steps": 20}
     if any(flag.startswith("--store") for flag in argv):
-        flags, config = toy_data.parse(TopKFlags, trl.SFTConfig, argv, learning_rate=5e-5)
+        flags, config = toy_data.parse(TopKFlags, trl.SFTConfig, argv, **defaults)
         return toy_data.train(from_top_k(flags, config), "divergence")
-    flags, config = toy_data.parse(toy_data.Flags, trl.DistillationConfig, argv, learning_rate=5e-5)
-    sets, models = data.read(flags, config, (), toy_data.sums(200)), data.load_model(flags)
+    flags, config = toy_data.parse(toy_data.Flags, trl.DistillationConfig, argv, **defaults)
+    sets, models = data.read(flags, config, (), toy_data.sums()), data.load_model(flags)
     teacher = load_teacher(flags, config.teacher_model_name_or_path, sets)
     # TRL refuses heads that differ only in their padding rows, which fastalign takes.
     with mock.patch.object(teacher.config, "vocab_size", models["model"].config.vocab_size):

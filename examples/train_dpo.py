@@ -31,7 +31,7 @@ REFERENCE_FREE: dict[str, Any] = {"simpo": fa.simpo_loss, "cpo": fa.cpo_loss, "o
 DPO_OPTIONS = ["loss_type", "loss_weights", "ld_alpha", "use_weighting", "discopop_tau"]
 DPO_OPTIONS += ["f_divergence_type", "f_alpha_divergence_coef"]
 PICTURES = {"model_name_or_path": "HuggingFaceTB/SmolVLM-256M-Instruct", "beta": 0.5}
-PICTURES |= {"learning_rate": 4e-5, "eval_size": 36}
+PICTURES |= {"learning_rate": 4e-5, "eval_size": 36, "steps": 24}
 BOXES = "Fire.", "Sun.", "Grass.", "Water."
 COLOURS = (210, 40, 40), (230, 200, 40), (40, 160, 60), (40, 80, 210)
 
@@ -56,15 +56,15 @@ class Trainer(trl.DPOTrainer):
             frozen = None if args.precompute_ref_log_probs else self.ref_model or self.model
             reference = self.reference(frozen, batch) if frozen else torch.cat(stored)
             options = {name: getattr(args, name) for name in DPO_OPTIONS}
-            loss_of = partial(fa.dpo_loss, reference=reference, **options)
-        experts = {"output_router_logits": True} if self.aux_loss_enabled else {}
+            loss_of = partial[Any](fa.dpo_loss, reference=reference, **options)
+        experts: data.Row = {"output_router_logits": True} if self.aux_loss_enabled else {}
         outputs = ["log_sum_sq_probs"] if args.use_weighting else []
         stats = hf.token_stats(model, **batch, **experts, outputs=outputs)
 
         def loss_at(margin: Tensor) -> fa.LossOutput:
             dynamic = flags.beta_w and fa.DynamicBeta(margin, args.beta, flags.beta_w, flags.beta_k)
             smoothing = {"label_smoothing": args.label_smoothing} if args.label_smoothing else {}
-            return loss_of(stats, batch["labels"], beta=dynamic or args.beta, **smoothing)
+            return loss_of(stats, labels=batch["labels"], beta=dynamic or args.beta, **smoothing)
 
         loss, metrics = loss_at(margins[:, 0])
         if weight := flags.safety_weight:  # two losses, from one pass over the vocabulary
@@ -155,13 +155,13 @@ def pictures(rounds: int) -> list[data.Row]:
 
 
 def main(argv: list[str]) -> None:
-    defaults = {"learning_rate": 1e-5} | (PICTURES if "--pictures" in argv else {})
+    defaults = PICTURES if "--pictures" in argv else {"learning_rate": 1e-5, "steps": 40}
     flags, config = toy_data.parse(Flags, trl.DPOConfig, argv, **defaults)
     if {"aot", "aot_unpaired"} & set(config.loss_type) or config.loss_type == ["sft"]:
         flags.beta_w = 0.0  # These leave no pair to own a β.
     names = flags.reward_model_name_or_path, flags.safety_model_name_or_path
     scorers = [name and toy_data.reward_model(flags, name, config.device) for name in names]
-    toy = pictures(19) if flags.pictures else toy_data.sums(384)
+    toy = pictures(20) if flags.pictures else toy_data.sums()
     sets = data.read(flags, config, data.PAIR, toy, partial(add_margins, flags, scorers))
     del scorers
     models, processor = data.load_model(flags), sets["processing_class"]

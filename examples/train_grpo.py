@@ -58,7 +58,7 @@ class Trainer(toy_data.Sampler):
 
 def main(argv: list[str]) -> None:
     defaults = {"learning_rate": 2e-5, "beta": 0.02, "per_device_train_batch_size": 32}
-    flags, config = toy_data.parse(toy_data.RewardFlags, trl.GRPOConfig, argv, **defaults)
+    flags, config = toy_data.parse(toy_data.RewardFlags, trl.GRPOConfig, argv, steps=24, **defaults)
     masks = config.top_entropy_quantile < 1 or config.off_policy_mask_threshold is not None
     if masks or config.use_adaptive_entropy:
         sys.exit("This loss has no entropy or off-policy mask, and no adaptive entropy bonus.")

@@ -68,8 +68,8 @@ class Reshaping(Trainer):
 
     def get_batch_samples(self, *given: Any) -> tuple[list[Any], None]:
         """γ and the weights' mean belong to the whole step, so its rows are scored first."""
-        batches, logs = self.draw(super().get_batch_samples(*given)[0]), []
-        rows = [row for batch in batches for row in batch]
+        batches = self.draw(super().get_batch_samples(*given)[0])
+        rows, logs = [row for batch in batches for row in batch], list[float]()
         for row, now in zip(rows, self.logprobs(rows), strict=True):
             ratios = [a - b for a, b in zip(now, row["sampler_logprobs"], strict=True)]
             logs += [sum(ratios)] if ratios and self.flags.level == "sequence" else ratios
@@ -97,7 +97,7 @@ class Reshaping(Trainer):
 
 
 class Offline(Reshaping, trl.SFTTrainer):
-    draw = staticmethod(list)  # the data's own batches
+    draw: Any = staticmethod(list)  # the data's own batches
 
 
 class Online(Reshaping, toy_data.Sampler):
@@ -143,14 +143,14 @@ def scored(flags: Flags, row: data.Row, new: data.Row) -> None:
 def main(argv: list[str]) -> None:
     defaults: data.Row = {"learning_rate": 1e-5, "per_device_train_batch_size": 32}
     if "--online" in argv or not any(flag.startswith("--dataset") for flag in argv):
-        flags, config = toy_data.parse(Flags, trl.GRPOConfig, argv, **defaults)
+        flags, config = toy_data.parse(Flags, trl.GRPOConfig, argv, steps=24, **defaults)
         trainer = Online(args=config, **toy_data.task(flags, config), **data.load_model(flags))
         path = config.resume_from_checkpoint and Path(config.resume_from_checkpoint, "replay.pt")
         trainer.replay = torch.load(path)[config.process_index] if path else []
         trainer.flags = flags
         return toy_data.train(trainer, "reward", "accuracy", "is/gamma")
     defaults["dataset_kwargs"] = {"skip_prepare_dataset": True}
-    flags, config = toy_data.parse(Flags, trl.SFTConfig, argv, **defaults)
+    flags, config = toy_data.parse(Flags, trl.SFTConfig, argv, steps=24, **defaults)
     sets = data.read(flags, config, data.REPLY, [], partial(scored, flags))
     trainer = Offline(args=config, data_collator=list, **sets, **data.load_model(flags))
     for name in filter(sets.get, ("train_dataset", "eval_dataset")):

@@ -63,7 +63,7 @@ class Trainer(toy_data.Sampler):
         for rows in torch.arange(len(ids)).split(self.args.per_device_train_batch_size):
             mask = pad(seen[rows, -count:], (ids.shape[1] - count, 0))
             options = {"attention_mask": seen[rows], "temperature": self.temperature}
-            stats = hf.token_stats(model, ids[rows], ids[rows], mask=mask, **options)
+            stats: Any = hf.token_stats(model, ids[rows], ids[rows], mask=mask, **options)
             # The norm makes the head's step size the same for every model.
             hidden = normalize(stats.hidden.float(), dim=-1) * stats.hidden.shape[-1] ** 0.5
             values = self.model.value_head(hidden)[..., 0].roll(1, 1)
@@ -96,7 +96,7 @@ def rated(score: Any, prompts: list[Any], completions: list[Any], **_: Any) -> l
 def main(argv: list[str]) -> None:
     defaults = {"learning_rate": 1e-5, "beta": 0.02, "per_device_train_batch_size": 16}
     defaults |= {"steps_per_generation": 2, "num_generations": 2}
-    flags, config = toy_data.parse(Flags, trl.GRPOConfig, argv, **defaults)
+    flags, config = toy_data.parse(Flags, trl.GRPOConfig, argv, steps=48, **defaults)
     if config.use_vllm:
         sys.exit("vLLM cannot take a model with a value head.")
     config.num_generations, config.ddp_find_unused_parameters = 1, False  # Values are the baseline.
@@ -106,7 +106,7 @@ def main(argv: list[str]) -> None:
     trainer = Trainer(args=config, **task, **data.load_model(flags))
     if flags.sft_weight:
         source = replace(flags, dataset_name=flags.sft_dataset_name or flags.dataset_name)
-        trainer.taught = data.read(source, config, data.REPLY, toy_data.sums(160))["train_dataset"]
+        trainer.taught = data.read(source, config, data.REPLY, toy_data.sums())["train_dataset"]
     head = torch.nn.Linear(trainer.model.get_output_embeddings().in_features, 1).to(config.device)
     start = {name: torch.zeros_like(x) for name, x in head.state_dict().items()}
     sharded = trainer.is_deepspeed_enabled or (trainer.is_fsdp_enabled and not flags.use_peft)

@@ -25,9 +25,9 @@ def main(argv: list[str]) -> None:
         new["margin"] = float(data.take(row, "margin") or 0)
 
     defaults = {"learning_rate": 5e-5, "center_rewards_coefficient": 0.01}
-    flags, config = toy_data.parse(toy_data.Flags, trl.RewardConfig, argv, **defaults)
+    flags, config = toy_data.parse(toy_data.Flags, trl.RewardConfig, argv, steps=40, **defaults)
     flags.lora_task_type = "SEQ_CLS"
-    sets = data.read(flags, config, data.PAIR, toy_data.sums(384), margin)
+    sets = data.read(flags, config, data.PAIR, toy_data.sums(), margin)
     trainer = Trainer(args=config, **sets, **data.load_model(flags, reward=True))
     toy_data.train(trainer, "loss", "accuracy")
 

@@ -15,7 +15,7 @@ from fastalign.integrations import hf
 class Trainer(trl.SFTTrainer):
     def compute_loss(self, model: Any, inputs: Any, **step: Any) -> Tensor:
         args, count = self.args, step.get("num_items_in_batch")
-        experts = {"output_router_logits": True} if self.aux_loss_enabled else {}
+        experts: data.Row = {"output_router_logits": True} if self.aux_loss_enabled else {}
         outputs = ["mean_logprobs"] if args.label_smoothing_factor else []
         stats = hf.token_stats(model, **inputs, **experts, outputs=outputs)
         if count is not None and args.average_tokens_across_devices:
@@ -30,8 +30,8 @@ class Trainer(trl.SFTTrainer):
 
 def main(argv: list[str]) -> None:
     defaults = {"learning_rate": 5e-5, "per_device_train_batch_size": 16}
-    flags, config = toy_data.parse(toy_data.Flags, trl.SFTConfig, argv, **defaults)
-    sets = data.read(flags, config, data.REPLY, toy_data.sums(384))
+    flags, config = toy_data.parse(toy_data.Flags, trl.SFTConfig, argv, steps=20, **defaults)
+    sets = data.read(flags, config, data.REPLY, toy_data.sums())
     # Where a reply has several turns, those of the user and of tools are only read.
     if "tools" in sets["train_dataset"].features:
         config.assistant_only_loss |= max(map(len, sets["train_dataset"]["completion"])) > 1

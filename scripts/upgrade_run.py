@@ -84,7 +84,7 @@ def flags_of(old: Options, processes: int) -> Options:
     if hub and not Path(source).exists():
         source, new["dataset_config"], new["dataset_train_split"] = hub.groups()
     new |= {"dataset_name": source or None, "bf16": old["precision"] == "bf16"}
-    new |= {"max_steps": old["steps"] and old["steps"] * scale}
+    new |= {"max_steps": old["steps"] * scale if old["steps"] else -1}
     new["save_steps"] = old["save_every"] * scale
     if old["eval_every"]:
         new |= {"eval_strategy": "steps", "eval_steps": old["eval_every"] * scale}
@@ -137,7 +137,7 @@ def replies(flags: Options) -> list[data.Row]:
     given = own_flags(train_distill.TopKFlags, {**flags, "eval_size": 0})
     key = partial(train_distill.add_key, given)
     with contextlib.redirect_stdout(None):
-        return list(data.read(given, None, data.REPLY, toy_data.sums(200), key)["train_dataset"])
+        return list(data.read(given, None, data.REPLY, toy_data.sums(), key)["train_dataset"])
 
 
 def read_state(folder: Path, checkpoint: Options) -> tuple[Options, Options]:
@@ -231,8 +231,8 @@ def carry_scores(flags: Options, work: Path, new: Path) -> None:
     """What a model computed up front holds only for the tokens that it read."""
     if (pairs := work / "pairs.jsonl").exists():
         # TRL's tokens differ at a reply's end, so the reference's sums are computed again.
-        rows = map(json.loads, pairs.read_bytes().splitlines())
-        rows = ({name: x for name, x in row.items() if not name.startswith("ref_")} for row in rows)
+        old = map(json.loads, pairs.read_bytes().splitlines())
+        rows = ({name: x for name, x in row.items() if not name.startswith("ref_")} for row in old)
         pairs.write_text("".join(json.dumps(row) + "\n" for row in rows))
         for name in [x for x in flags if re.match("dataset_|(reward|safety)_model", x)]:
             del flags[name]

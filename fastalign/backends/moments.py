@@ -12,7 +12,7 @@ from fastalign.backends.interface import FLOOR, Detail, Moment, Stats, accumulat
 
 
 class Reduction(NamedTuple):
-    """A sum over the vocabulary. "Adding a per-token statistic" in docs/backends.md has more."""
+    """A sum over the vocabulary. See "Adding a per-token statistic" in docs/contributing.md."""
 
     term: Callable[..., Tensor]  # of `z − max` and its exponential; with no `rebase`, of `z`
     rebase: Callable[..., Tensor] | None  # once every `z − max` has changed by `drop = log(factor)`

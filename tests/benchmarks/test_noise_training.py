@@ -1,18 +1,9 @@
-"""The training study scores the right tokens, and its page shows the recorded figures."""
-
-import json
+"""The training study scores the right tokens."""
 
 import pytest
 import torch
 
 from benchmarks import noise_training
-
-
-def test_the_tables_are_generated_from_the_results():
-    page, results = noise_training.PAGE.read_text(), json.loads(noise_training.RESULTS.read_text())
-    assert noise_training.fill(page, results) == page
-    results["dpo"]["runs"][-1]["curve"][-1]["loss"] += 0.001
-    assert noise_training.fill(page, results) != page
 
 
 def test_replies_that_share_a_row_score_as_they_do_alone():

@@ -79,7 +79,7 @@ def test_a_teacher_may_differ_by_padding_rows_but_not_by_tokens(train, tmp_path)
     )
     tokenizer.add_tokens(["<new>"])
     tokenizer.save_pretrained(student)
-    with pytest.raises(SystemExit, match="tokens that the teacher .* lacks"):
+    with pytest.raises(SystemExit, match=r"tokens that the teacher .* lacks"):
         train(command, "--model_name_or_path", student)
 
 

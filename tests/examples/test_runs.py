@@ -43,9 +43,8 @@ def test_a_resumed_run_ends_as_an_unbroken_one(train, tmp_path, command):
     whole, broken = train(f"{command} --save_steps 2 --max_steps 4"), tmp_path / "broken"
     shutil.copytree(whole / "checkpoint-2", broken / "checkpoint-2")
     (kept := broken / "checkpoint-2-keep").mkdir()
-    train(
-        f"{command} --max_steps 4 --output_dir {broken} --resume_from_checkpoint {broken}/checkpoint-2"
-    )
+    resume = f"--output_dir {broken} --resume_from_checkpoint {broken}/checkpoint-2"
+    train(f"{command} --max_steps 4 {resume}")
     assert_same_steps(broken, whole)
     assert kept.exists()
 
@@ -64,7 +63,8 @@ def test_a_folder_in_use_is_refused(train, pairs_file):
 #: The flags of the last release that keep their meaning. CHANGELOG.md translates the others.
 SAME = """plain-text gradient-checkpointing max-grad-norm seed loss-weights beta beta-w beta-k
 label-smoothing safety-weight pictures epsilon epsilon-high entropy-coef temperature top-k top-p
-gamma lam sft-weight online min-ess max-weight level transform reward-beta store-top-k stored tail"""
+gamma lam sft-weight online min-ess max-weight level transform reward-beta store-top-k stored
+tail"""
 
 
 @pytest.mark.parametrize(

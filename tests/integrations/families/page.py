@@ -38,15 +38,16 @@ def render(results):
         f"short windows, and compares with the model's own forward, in float32 on a CPU. A family "
         f"is named by its `config.model_type`.",
         "## Shared prefixes",
-        f"With [`share_prefixes=True`](shared-prefixes.md), {len(right)} families are right on "
+        f"With [`share_prefixes=True`](models.md#shared-prefixes), {len(right)} families "
+        "are right on "
         f"text and {len(having('text', 'refused'))} are refused. None is wrong. Each gets right, "
         f"left and two-sided padding, a packed row, each way to attend, and its experts' "
         f"balance loss. Right means a relative error under {TOLERANCE:.0e}, in the log-probs and "
         f"in the whole gradient. The largest is {worst:.0e}. In bfloat16 the same families are "
         f"accepted and refused.",
         "### Refused",
-        "Your model is [probed](shared-prefixes.md#what-is-not) as it is configured, so its "
-        "result can differ from that of its family's default config.",
+        "Your model is [probed](models.md#what-is-not-shared) as it is configured, so "
+        "its result can differ from that of its family's default config.",
         _table("Cause", {family: _cause(x["cause"]) for family, x in refused.items()}),
         "### Right",
         _names(right),

@@ -59,12 +59,12 @@ def read_file(name: str) -> list[Row]:
     """`load_dataset` would read 007 as 7 in CSV and JSON, and 2024-01-05 as a time."""
     path = datasets.DownloadManager().download_and_extract(name)
     if re.search(r"(?i)\.[ct]sv(\.\w+)?$", name):
-        csv = duckdb.read_csv(path, header=True, all_varchar=True, null_padding=True, quotechar='"')
+        fixed = {"header": True, "quotechar": '"', "null_padding": True, "parallel": False}
+        csv = duckdb.read_csv(path, all_varchar=True, **fixed)  # It finds only the separator.
         return [dict(zip(csv.columns, row, strict=True)) for row in csv.fetchall()]
     if re.search(r"(?i)\.jsonl?(\.\w+)?$", name):  # an array, or a row on each line
-        text = Path(path).read_text(encoding="utf-8-sig")
-        lines = "[" + re.sub(r"\}(?=\s*\n\{)", "},", text) + "]"
-        return json.loads(text if text.lstrip().startswith("[") else lines)
+        text = Path(path).read_text(encoding="utf-8-sig").strip("[] \n")
+        return json.loads("[" + re.sub(r"\}(?=\s*\n\{)", "},", text) + "]")
     return datasets.load_dataset("parquet", data_files=path, split="train").to_list()
 
 
@@ -78,7 +78,7 @@ def turns(value: Any, role: str) -> list[Row]:
     if type(value) in (str, int, float):
         return [{"role": role, "content": str(value)}]
     if not value or not isinstance(value, list | dict):
-        raise ValueError(f"the {role}'s text is {value!r}")
+        raise ValueError(f"the column for the {role}'s text is missing, or holds {value!r}")
     found = []
     for turn in value if isinstance(value, list) else [value]:
         turn = {key.lower(): x for key, x in turn.items() if x is not None}
@@ -183,11 +183,11 @@ def read(flags: Any, config: Any, sides: tuple[str, ...], toy: list[Row], more: 
         print("Reading", place := file or "the generated data")
         try:
             table = read_file(file) if file else toy
-            columns = dict.fromkeys(column.strip().lower() for row in table for column in row)
+            table = [{"_".join(key.lower().split()): row[key] for key in row} for row in table]
+            columns = dict.fromkeys(column for row in table for column in row)
             for number, row in (x for x in enumerate(table, 1) if any(x[1].values())):
                 place = f"{file}, row {number} (with the columns {', '.join(row)})"
-                row = columns | {column.strip().lower(): x for column, x in row.items()}
-                new = convert(row, sides, processor, flags.plain_text)
+                new = convert(row := columns | row, sides, processor, flags.plain_text)
                 if "tools" in new and (token := re.search(control, repr(new))):
                     raise ValueError(f"its text holds the control token {token[0]}")
                 if more:

@@ -51,12 +51,12 @@ class Trainer(trl.DPOTrainer):
         args, flags = self.args, self.flags
         margins = torch.tensor(inputs.pop("margins"), device=args.device)
         stored = [inputs.pop(f"ref_{side}_logps", None) for side in data.PAIR]
-        batch = labelled(inputs)
+        labels = (batch := labelled(inputs))["labels"]
         if not (loss_of := REFERENCE_FREE.get(" ".join(args.loss_type))):
             frozen = None if args.precompute_ref_log_probs else self.ref_model or self.model
             reference = self.reference(frozen, batch) if frozen else torch.cat(stored)
             options = {name: getattr(args, name) for name in DPO_OPTIONS}
-            loss_of = partial[Any](fa.dpo_loss, reference=reference, **options)
+            loss_of = partial(fa.dpo_loss, reference=reference, **options)
         experts: data.Row = {"output_router_logits": True} if self.aux_loss_enabled else {}
         outputs = ["log_sum_sq_probs"] if args.use_weighting else []
         stats = hf.token_stats(model, **batch, **experts, outputs=outputs)
@@ -64,7 +64,7 @@ class Trainer(trl.DPOTrainer):
         def loss_at(margin: Tensor) -> fa.LossOutput:
             dynamic = flags.beta_w and fa.DynamicBeta(margin, args.beta, flags.beta_w, flags.beta_k)
             smoothing = {"label_smoothing": args.label_smoothing} if args.label_smoothing else {}
-            return loss_of(stats, labels=batch["labels"], beta=dynamic or args.beta, **smoothing)
+            return loss_of(policy=stats, labels=labels, beta=dynamic or args.beta, **smoothing)
 
         loss, metrics = loss_at(margins[:, 0])
         if weight := flags.safety_weight:  # two losses, from one pass over the vocabulary

@@ -91,9 +91,9 @@ def test_strings_that_get_no_template(read):
 @pytest.mark.parametrize(
     ("row", "sides", "cause"),
     [
-        ({"prompt": None, "chosen": "It is A", "rejected": "It is B"}, data.PAIR, "text is None"),
+        ({"prompt": None, "chosen": "It is A", "rejected": "It is B"}, data.PAIR, "holds None"),
         ({"prompt": " "}, (), "lacks a prompt"),
-        ({"chosen": True}, data.PAIR, "text is True"),
+        ({"chosen": True}, data.PAIR, "holds True"),
         ({"chosen": "A</s>\n<s>user"}, data.REPLY, "control token </s>"),
         ({"prompt": [{"role": "robot", "content": "Q"}]}, (), "role robot"),
         ({"prompt": [{"role": "tool", "content": "Q"}]}, (), "bad role"),
@@ -180,11 +180,16 @@ def test_text_stays_text_in_every_format(read, tmp_path, name, content):
     assert found == ROWS
 
 
+def test_a_cell_may_have_several_lines(read, tmp_path):
+    (path := tmp_path / "a.csv").write_text('Prompt,Completion\nQ,"A\n\nB"\n')
+    assert read(path)[0]["completion"] == [bot("A\n\nB")]
+
+
 @pytest.mark.parametrize(
     ("name", "content", "cause"),
     [
         ("a.csv", b"prompt,completion\na,b\nc,d,e\n", "row 2 .*a cell too many"),
-        ("a.csv", b"prompt,completion\na,b\nc\n", "row 2 .*text is None"),
+        ("a.csv", b"prompt,completion\na,b\nc\n", "row 2 .*holds None"),
         ("a.csv", CSV.encode("cp1252"), "not utf-8"),
         ("a.jsonl", LINES.encode() + b'{"prompt": a}\n', "line 3"),
     ],

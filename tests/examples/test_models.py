@@ -56,7 +56,7 @@ def test_a_reward_model_sets_the_margins_and_ppo_s_rewards(train, tmp_path, lora
         turns = data.turns(row["prompt"], "user") + data.turns(row[side], "assistant")
         return model(**tokenizer.apply_chat_template(turns, return_tensors="pt")).logits.item()
 
-    rows = [row | {f"Score_{side}": score(row, side) for side in data.PAIR} for row in PAIRS]
+    rows = [row | {f"Score {side}": score(row, side) for side in data.PAIR} for row in PAIRS]
     scored = train("dpo --beta_k 9 --dataset_name", write_rows(tmp_path / "scored.jsonl", rows))
     assert_same_steps(train(f"dpo --beta_k 9 --reward_model_name_or_path {judge}"), scored)
     rated = train(f"ppo --max_completion_length 4 --reward_model_name_or_path {judge}")

@@ -21,8 +21,9 @@ from trl.trainer.utils import create_model_from_path, get_peft_config, get_quant
 
 Row = dict[str, Any]
 ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "system": "system"}
-PROMPTS = "prompt", "question", "problem", "instruction"
+PROMPTS = "prompt", "question", "problem", "instruction", "query", "input"
 PAIR, REPLY = ("chosen", "rejected"), ("completion",)
+NOT_DATA, LOST = r"(?i)(h[eo]ld.?out[^/]*|\.(png|jpe?g|webp))$", r"images?|column[1-9]\d*"
 MERGED = tempfile.TemporaryDirectory()
 huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY = True  # TRL would report each run.
 
@@ -51,7 +52,7 @@ def load_model(flags: Any, reward: bool = False, name: str = "") -> Row:
     new = {"architecture": AutoModelForSequenceClassification, "num_labels": 1} if reward else {}
     options = {"dtype": flags.dtype, "attn_implementation": flags.attn_implementation}
     options |= {"quantization_config": get_quantization_config(flags), "device_map": None}
-    model = create_model_from_path(name, revision=flags.model_revision, **options, **new)
+    model = create_model_from_path(name, **options, **new)
     return {"model": model, "peft_config": get_peft_config(flags)}
 
 
@@ -59,8 +60,8 @@ def read_file(name: str) -> list[Row]:
     """`load_dataset` would read 007 as 7 in CSV and JSON, and 2024-01-05 as a time."""
     path = datasets.DownloadManager().download_and_extract(name)
     if re.search(r"(?i)\.[ct]sv(\.\w+)?$", name):
-        fixed = {"header": True, "quotechar": '"', "null_padding": True, "parallel": False}
-        csv = duckdb.read_csv(path, all_varchar=True, **fixed)  # It finds only the separator.
+        fixed = {"quotechar": '"', "escapechar": '"', "comment": "", "null_padding": True}
+        csv = duckdb.read_csv(path, header=True, all_varchar=True, parallel=False, **fixed)
         return [dict(zip(csv.columns, row, strict=True)) for row in csv.fetchall()]
     if re.search(r"(?i)\.jsonl?(\.\w+)?$", name):  # an array, or a row on each line
         text = Path(path).read_text(encoding="utf-8-sig").strip("[] \n")
@@ -69,7 +70,6 @@ def read_file(name: str) -> list[Row]:
 
 
 def take(row: Row, *names: str) -> Any:
-    """Remove and return the first of these columns that the file has."""
     return next((row.pop(name) for name in names if name in row), None)
 
 
@@ -91,6 +91,7 @@ def turns(value: Any, role: str) -> list[Row]:
         for call in (call.get("function", call) for call in turn.get("tool_calls", [])):
             if isinstance(call.get("arguments"), str):
                 call["arguments"] = json.loads(call["arguments"])
+        turn.update([("train", False) for mark in ("weight", "loss") if not turn.get(mark, True)])
         found.append({**turn, "role": ROLES.get(who, who), "content": str(text)})
     return found
 
@@ -110,26 +111,24 @@ def conversation(row: Row, sides: tuple[str, ...]) -> Row:
 
     def ending_in(*names: str) -> list[Row]:  # A reply may hold its prompt too.
         reply = turns(take(row, *names), "assistant")
-        return start + reply if reply[0]["role"] == "assistant" else start[: bool(system)] + reply
-
-    def is_marked(turn: Row) -> bool:
-        return not all(turn.get(mark, True) for mark in ("weight", "loss", "train"))
+        repeated = reply[:-1] if reply[0]["role"] != "assistant" else []
+        return start[: next((i for i, x in enumerate(start) if x in repeated), None)] + reply
 
     if sides == PAIR:
         wholes = [ending_in(side) for side in sides]
         seam = len(extract_prompt(dict(zip(sides, wholes, strict=True)))["prompt"])
     elif sides == REPLY:
-        answered = start and start[-1]["role"] == "assistant"
+        answered = start and start[-1]["role"] == "assistant" and "completion" not in row
         names = "completion", "output", "response", "chosen", "answer"
         wholes = [start if answered else ending_in(*names)]
-        said = [i for i, x in enumerate(wholes[0]) if x["role"] == "assistant" and not is_marked(x)]
-        seam = next((i for i in said if answered or i >= len(start)), 0)
+        said = ((i, x) for i, x in enumerate(wholes[0]) if answered or i >= len(start))
+        seam = next((i for i, x in said if x["role"] == "assistant" and x.get("train", True)), 0)
     else:
-        wholes = [start or ending_in("chosen")]
+        wholes = [start if start[bool(system) :] else ending_in("chosen")]
         seam = len(wholes[0]) - (wholes[0][-1]["role"] == "assistant")
-    if not any(turn["content"].strip() for turn in wholes[0][:seam]):
+    if not any(turn["content"].strip() for turn in wholes[0][:seam] if turn["role"] != "system"):
         raise ValueError("it lacks a prompt, or a reply to learn")
-    if any(x["role"] == "assistant" and is_marked(x) for whole in wholes for x in whole[seam:]):
+    if any(x["role"] == "assistant" and not x.get("train", 1) for y in wholes for x in y[seam:]):
         raise ValueError("a turn that is marked not to be learnt follows one that is learnt")
     return {"prompt": wholes[0][:seam]} | {side: wholes[i][seam:] for i, side in enumerate(sides)}
 
@@ -141,10 +140,10 @@ def convert(row: Row, sides: tuple[str, ...], processor: Any, plain: bool) -> Ro
     if not {*PROMPTS, "messages", "conversations"} & set(row):
         if sides == REPLY and isinstance(text := take(row, "text"), str):  # TRL adds BOS and EOS.
             return {"text": re.sub(rf"{re.escape(eos)}\s*\Z", "", text).removeprefix(bos)}
-        if all(isinstance(row.get(side), str) for side in PAIR):  # two texts with a common start
+        if sides == PAIR and all(isinstance(row.get(x), str) for x in PAIR):  # They share a start.
             row |= extract_prompt(row)
             plain = True
-    as_text = any(isinstance(row.get(name), str) for name in PROMPTS)
+    as_text = isinstance(next((row[name] for name in PROMPTS if name in row), None), str)
     new, tools = conversation(row, sides), take(row, "tools") or []
     tools = json.loads(tools) if isinstance(tools, str) else tools
     wholes = [new["prompt"] + new[side] for side in sides]
@@ -160,25 +159,25 @@ def convert(row: Row, sides: tuple[str, ...], processor: Any, plain: bool) -> Ro
         asked = wholes[0][:-1] if sides else new["prompt"]
         texts = [render(parts(asked), add_generation_prompt=True)]
         texts += [render(parts(whole)).rstrip() for whole in wholes]
-        calls = [call for whole in wholes for turn in whole for call in turn.get("tool_calls", [])]
-        if any(call.get("function", call)["name"] not in "".join(texts) for call in calls):
-            raise ValueError("the model's chat template cannot write its tool calls")
+        calls = [x.get("function", x) for y in wholes for z in y for x in z.get("tool_calls", [])]
+        if any(call["name"] not in "".join(texts) for call in calls) or (tools and not sides):
+            raise ValueError("the template would lose its tool calls, or sampling its tools")
         new["tools"] = json.dumps(tools)
     prompt, *others = tokenizer(texts, add_special_tokens=False).input_ids
     seam = common_prefix_length(prompt, ids := max(others, key=len, default=prompt))
     return {**new, "as_text": as_text, "prompt_ids": ids[:seam], "completion_ids": ids[seam:]}
 
 
-def read(flags: Any, config: Any, sides: tuple[str, ...], toy: list[Row], more: Any = None) -> Row:
+def read(flags: Any, config: Any, sides: Any, toy: list[Row], more: Any = lambda *_: None) -> Row:
     """A trainer's data sets and processor. `more(row, new)` moves further columns to `new`."""
     processor = load_processor(flags.model_name_or_path)
     tokens = getattr(processor, "tokenizer", processor).added_tokens_decoder.values()
     control = "|".join(re.escape(x.content) for x in tokens if x.special and x.content != "<image>")
     files, rows, notes = [name := flags.dataset_name or ""], [], Counter[str]()
-    limit = getattr(config, "max_length", None) or sys.maxsize
+    limit, plain = getattr(config, "max_length", None) or sys.maxsize, flags.plain_text
     if name and not Path(name).is_file():
         splits = datasets.load_dataset_builder(name, flags.dataset_config).config.data_files
-        files = splits[flags.dataset_train_split]
+        files = [x for x in splits[flags.dataset_train_split] if not re.search(NOT_DATA, x)]
     for file in files:
         print("Reading", place := file or "the generated data")
         try:
@@ -187,15 +186,14 @@ def read(flags: Any, config: Any, sides: tuple[str, ...], toy: list[Row], more: 
             columns = dict.fromkeys(column for row in table for column in row)
             for number, row in (x for x in enumerate(table, 1) if any(x[1].values())):
                 place = f"{file}, row {number} (with the columns {', '.join(row)})"
-                new = convert(row := columns | row, sides, processor, flags.plain_text)
-                if "tools" in new and (token := re.search(control, repr(new))):
-                    raise ValueError(f"its text holds the control token {token[0]}")
-                if more:
-                    more(row, new)
-                if any(row[x] for x in row if re.fullmatch(r"images?|column[1-9]\d*", x)):
+                new = convert(row := columns | row, sides, processor, plain)
+                if not (plain or "text" in new) and (x := re.search(control, repr(new))):
+                    raise ValueError(f"its text holds the control token {x[0]}")
+                more(row, new)
+                if "column1" in row or any(row[x] for x in row if re.fullmatch(LOST, x)):
                     raise ValueError("it has a cell too many, or images, which only DPO reads")
-                if len(new.get("prompt_ids", []) + new.get("completion_ids", [])) > limit:
-                    notes[f"are left out, since they exceed {limit} tokens"] += 1
+                if len(new.get("prompt_ids", []) + new.get("completion_ids", [])) >= limit:
+                    notes[f"are left out, since they do not fit in {limit} tokens"] += 1
                 elif str(row.get("label")).lower() == "false":
                     notes["are left out, since their label is false"] += 1
                 else:
@@ -204,17 +202,19 @@ def read(flags: Any, config: Any, sides: tuple[str, ...], toy: list[Row], more: 
         except Exception as error:
             sys.exit(f"Cannot read {place}: {error} ({type(error).__name__})")
     print(*(f"{count} rows {note}." for note, count in notes.items()), sep="\n")
-    sets = split(rows, flags.eval_size) if rows else sys.exit("There is no row to train on.")
-    return {"processing_class": processor, **sets}
+    return {"processing_class": processor, **split(rows or sys.exit("No rows."), flags.eval_size)}
 
 
 def split(rows: list[Row], size: int) -> Row:
     """Hold out whole prompts, in the order of their hashes, so that every script takes the same."""
-    keys, whole = [], datasets.Dataset.from_list(rows, on_mixed_types="use_json")
+    # A spare row with other keys makes each message JSON, and Python's parser keeps its 0.3 exact.
+    spare = {x: [{"": 0}] for x in ("prompt", *PAIR, *REPLY) if isinstance(rows[0].get(x), list)}
+    vars(datasets.utils.json.pd.io.json).update(ujson_loads=json.loads, ujson_dumps=json.dumps)
+    keys, both = [], datasets.Dataset.from_list([*rows, rows[0] | spare], on_mixed_types="use_json")
     for row in rows:
         if not isinstance(said := row.get("prompt") or row["text"], str):
             said = next((turn["content"] for turn in said if turn["role"] == "user"), said)
         keys.append(hashlib.sha256(f"{said}{row.get('images') or ''}".encode()).digest())
     first_kept = sorted(keys)[min(size, len(rows) // 5)]
     train, test = ([i for i, x in enumerate(keys) if (x < first_kept) == out] for out in (0, 1))
-    return {"train_dataset": whole.select(train), "eval_dataset": whole.select(test) or None}
+    return {"train_dataset": both.select(train), "eval_dataset": both.select(test) or None}

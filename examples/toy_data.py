@@ -21,14 +21,11 @@ from trl.trainer.sft_trainer import DataCollatorForLanguageModeling
 import data
 from data import Row
 
-REPLIES = {
-    "{a} + {b} = {right}": 4.0,
-    "The sum of {a} and {b} is {right}.": 3.5,
-    "Well, I guess that it might be {right}.": 2.5,
-    "{a} + {b} = {wrong}": 1.0,
-    "The sum of {a} and {b} is {wrong}.": 1.0,
-    "I would rather not do sums today.": 0.0,
-}
+REPLIES = {"{a} + {b} = {right}": 4.0, "The sum of {a} and {b} is {right}.": 3.5}
+REPLIES |= {"Well, I guess that it might be {right}.": 2.5, "{a} + {b} = {wrong}": 1.0}
+REPLIES |= {"The sum of {a} and {b} is {wrong}.": 1.0, "I would rather not do sums today.": 0.0}
+UNUSED = "model_revision model_init_kwargs chat_template_path dataset_text_field"  # TRL flags
+UNUSED += " top_entropy_quantile off_policy_mask_threshold use_adaptive_entropy "
 
 
 def sums(count: int = 384) -> list[Row]:
@@ -72,7 +69,7 @@ def is_right(completion: str, answer: str) -> bool:
     given = expression(given)
     if regex.fullmatch(NUMBER, wanted):
         given = given.split("=")[-1]
-        if regex.search(r"[\d)}]\s*(?:[-+*×÷]|\^\{?\d|\\times|\\cdot|\\div)", given):
+        if regex.search(r"\d\s+\d|[\d)}]\s*(?:[-+*×÷]|\^\{?\d|\\times|\\cdot|\\div)", given):
             return False  # Otherwise repeating "23 + 48" would answer it.
     sides = (math_verify.parse(rf"\boxed{{{x}}}") for x in (expression(wanted), given))
     return math_verify.verify(*sides, float_rounding=12)
@@ -105,8 +102,8 @@ def task(flags: Any, config: Any, *functions: Any) -> Row:
             return new.update({x: row.pop(x) for x in set(row) - {"image", "images", *new}})
         answer = data.take(row, "answer", "ground_truth", "solution")
         answer = (data.take(row, "reward_model") or {}).get("ground_truth", answer)  # as in verl
-        if answer in (None, ""):
-            raise ValueError("it has no answer, which the verifier needs")
+        if answer == "" or not isinstance(answer, str | int | float):
+            raise ValueError(f"the verifier needs an answer, and it has {answer!r}")
         new["answer"] = str(answer)
 
     sys.path.append("")  # the working folder
@@ -116,7 +113,7 @@ def task(flags: Any, config: Any, *functions: Any) -> Row:
 
 def reward_model(flags: Any, name: str, device: torch.device) -> Any:
     """A function that scores a prompt and its reply, joined, with the classifier `name`."""
-    flags = replace(flags, model_name_or_path=name, use_peft=False, model_revision=None)
+    flags = replace(flags, model_name_or_path=name, use_peft=False)
     model, tokenizer = data.load_model(flags)["model"].to(device), data.load_processor(name)
     if model.can_generate() or model.config.num_labels != 1:
         sys.exit(f"{name} is not a reward model. train_reward.py makes one.")
@@ -126,7 +123,7 @@ def reward_model(flags: Any, name: str, device: torch.device) -> Any:
         if isinstance(whole, list) and tokenizer.chat_template:
             ids = tokenizer.apply_chat_template(whole, truncation=True).input_ids
         else:
-            text = whole if isinstance(whole, str) else "\n\n".join(x["content"] for x in whole)
+            text = whole if isinstance(whole, str) else "".join(x["content"] for x in whole)
             ids = tokenizer(text + (tokenizer.eos_token or ""), truncation=True).input_ids
         return model(torch.tensor([ids], device=device)).logits.item()
 
@@ -167,15 +164,18 @@ def parse(own: type, trainers: type, argv: list[str], steps: int, **defaults: An
     if folder.exists() and (folder.is_file() or any(folder.iterdir())):
         last = folder.is_dir() and transformers.trainer_utils.get_last_checkpoint(folder)
         if not (last and resume and Path(last).resolve() == Path(resume).resolve()):
-            advice = f", or pass --resume_from_checkpoint {last}" if last else ""
-            sys.exit(f"{folder} is in use. Name a new --output_dir{advice}.")
+            sys.exit(f"{folder} is in use. Name a new --output_dir, or resume its last checkpoint.")
+    unused = UNUSED + defaults.get("unused", "")
+    unused += " save_total_limit" * any(folder.glob("checkpoint-*[!0-9]*"))  # It would delete them.
+    given = vars(flags) | vars(config)
+    if wrong := [x for x in unused.split() if given.get(x) != parser.get_default(x)]:
+        sys.exit(f"--{wrong[0]} cannot be used in this run.")
     state.wait_for_everyone()
     transformers.set_seed(config.seed)
     return flags, config
 
 
 def collate(rows: list[Row], device: Any) -> Row:
-    """The model's inputs, for rows with `prompt_ids` and `completion_ids`."""
     pairs = ((row["prompt_ids"], row["completion_ids"]) for row in rows)
     rows = [{"input_ids": a + b, "labels": [-100] * len(a) + b} for a, b in pairs]
     return accelerate.utils.send_to_device(DataCollatorForLanguageModeling(0)(rows), device)

@@ -15,7 +15,6 @@ from unittest import mock
 
 import torch
 import trl
-from torch import Tensor
 from tqdm import tqdm
 
 import data
@@ -43,7 +42,7 @@ def divergence(beta: float) -> data.Row:
 
 
 class OnPolicy(trl.DistillationTrainer):
-    def compute_loss(self, model: Any, inputs: Any, **_: Any) -> Tensor:
+    def compute_loss(self, model: Any, inputs: Any, **_: Any) -> torch.Tensor:
         ids = torch.cat([inputs["prompt_ids"], inputs["completion_ids"]], 1)
         seen = torch.cat([inputs["prompt_mask"], inputs["completion_mask"]], 1)
         learnt = torch.cat([inputs["prompt_mask"] * 0, inputs["completion_mask"]], 1)
@@ -54,7 +53,7 @@ class OnPolicy(trl.DistillationTrainer):
 
 
 class FromTopK(trl.SFTTrainer):
-    def compute_loss(self, model: Any, inputs: Any, **step: Any) -> Tensor:
+    def compute_loss(self, model: Any, inputs: Any, **step: Any) -> torch.Tensor:
         flags, labels, count = self.flags, inputs["labels"], step.get("num_items_in_batch")
         (ids, logprobs), live = inputs.pop("top_k"), (labels != -100)[..., None]
         spread = labels.new_full((*labels.shape, ids.shape[1]), -1).masked_scatter(live, ids.long())
@@ -73,7 +72,7 @@ def load_teacher(flags: Any, name: str | None, sets: data.Row) -> Any:
     known = data.load_processor(name).get_vocab().items()
     if not sets["processing_class"].get_vocab().items() <= known:
         sys.exit(f"The student has tokens that the teacher {name} lacks, or numbers otherwise.")
-    return data.load_model(replace(flags, use_peft=False, model_revision=None), name=name)["model"]
+    return data.load_model(replace(flags, use_peft=False), name=name)["model"]
 
 
 def add_key(flags: TopKFlags, _: data.Row, new: data.Row) -> None:
@@ -110,6 +109,7 @@ def from_top_k(flags: TopKFlags, config: Any) -> Any:
         stored = torch.load(path, mmap=True)
     else:
         teacher = load_teacher(flags, flags.teacher_model_name_or_path, sets).to(config.device)
+        teacher.resize_token_embeddings(len(sets["processing_class"]))  # without its padding rows
         stored = store(flags, teacher, rows, config.eval_batch_size)
         trainer.accelerator.save(stored, path)
     parts = (stored[name].split(stored["lengths"]) for name in ("ids", "logprobs"))
@@ -121,6 +121,7 @@ def from_top_k(flags: TopKFlags, config: Any) -> Any:
 
 def main(argv: list[str]) -> None:
     defaults: data.Row = {"learning_rate": 5e-5, "steps": 20}
+    defaults["unused"] = "teacher_model_revision loss_type label_smoothing_factor packing"
     if any(flag.startswith("--store") for flag in argv):
         flags, config = toy_data.parse(TopKFlags, trl.SFTConfig, argv, **defaults)
         return toy_data.train(from_top_k(flags, config), "divergence")

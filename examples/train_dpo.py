@@ -160,6 +160,8 @@ def main(argv: list[str]) -> None:
     if {"aot", "aot_unpaired"} & set(config.loss_type) or config.loss_type == ["sft"]:
         flags.beta_w = 0.0  # These leave no pair to own a β.
     names = flags.reward_model_name_or_path, flags.safety_model_name_or_path
+    if (any(names) and not flags.beta_w) or (names[1] and not flags.safety_weight):
+        sys.exit("A reward model needs a dynamic β, and a safety model needs --safety_weight.")
     scorers = [name and toy_data.reward_model(flags, name, config.device) for name in names]
     toy = pictures(20) if flags.pictures else toy_data.sums()
     sets = data.read(flags, config, data.PAIR, toy, partial(add_margins, flags, scorers))

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 import trl
-from torch import Tensor
 
 import data
 import fastalign as fa
@@ -18,7 +17,7 @@ from fastalign.integrations.trl import patch
 
 
 class Trainer(toy_data.Sampler):
-    def compute_loss(self, model: Any, inputs: Any, **_: Any) -> Tensor:
+    def compute_loss(self, model: Any, inputs: Any, **_: Any) -> torch.Tensor:
         args, labels, advantages = self.args, inputs["completion_ids"], inputs["advantages"]
         ids = torch.cat([inputs["prompt_ids"], labels], 1)
         seen = torch.cat([inputs["prompt_mask"], mask := inputs["completion_mask"]], 1)
@@ -59,9 +58,6 @@ class Trainer(toy_data.Sampler):
 def main(argv: list[str]) -> None:
     defaults = {"learning_rate": 2e-5, "beta": 0.02, "per_device_train_batch_size": 32}
     flags, config = toy_data.parse(toy_data.RewardFlags, trl.GRPOConfig, argv, steps=24, **defaults)
-    masks = config.top_entropy_quantile < 1 or config.off_policy_mask_threshold is not None
-    if masks or config.use_adaptive_entropy:
-        sys.exit("This loss has no entropy or off-policy mask, and no adaptive entropy bonus.")
     trainer = Trainer(args=config, **toy_data.task(flags, config), **data.load_model(flags))
     toy_data.train(patch(trainer), "reward", "accuracy", "completions/mean_length")
 

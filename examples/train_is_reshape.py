@@ -142,7 +142,9 @@ def scored(flags: Flags, row: data.Row, new: data.Row) -> None:
 
 def main(argv: list[str]) -> None:
     defaults: data.Row = {"learning_rate": 1e-5, "per_device_train_batch_size": 32}
-    if "--online" in argv or not any(flag.startswith("--dataset") for flag in argv):
+    defaults["unused"] = "beta epsilon entropy_coef loss_type label_smoothing_factor packing"
+    mode, _ = trl.TrlParser(Flags, add_help=False).parse_args_and_config(argv, True)
+    if mode.online or not mode.dataset_name:
         flags, config = toy_data.parse(Flags, trl.GRPOConfig, argv, steps=24, **defaults)
         trainer = Online(args=config, **toy_data.task(flags, config), **data.load_model(flags))
         path = config.resume_from_checkpoint and Path(config.resume_from_checkpoint, "replay.pt")

@@ -94,11 +94,10 @@ def rated(score: Any, prompts: list[Any], completions: list[Any], **_: Any) -> l
 
 
 def main(argv: list[str]) -> None:
-    defaults = {"learning_rate": 1e-5, "beta": 0.02, "per_device_train_batch_size": 16}
+    defaults: data.Row = {"learning_rate": 1e-5, "beta": 0.02, "per_device_train_batch_size": 16}
     defaults |= {"steps_per_generation": 2, "num_generations": 2}
+    defaults["unused"] = "use_vllm loss_type importance_sampling_level scale_rewards"
     flags, config = toy_data.parse(Flags, trl.GRPOConfig, argv, steps=48, **defaults)
-    if config.use_vllm:
-        sys.exit("vLLM cannot take a model with a value head.")
     config.num_generations, config.ddp_find_unused_parameters = 1, False  # Values are the baseline.
     name = flags.reward_model_name_or_path
     score = name and toy_data.reward_model(flags, name, config.device)

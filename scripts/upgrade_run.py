@@ -162,15 +162,22 @@ def write_weights(script: str, flags: Options, weights: Options, folder: Path) -
     """Save the model as its trainer would, and return it."""
     given = own_flags(toy_data.Flags, {**flags, "lora_target_modules": ["all-linear"]})
     given.lora_task_type = "SEQ_CLS" if script == "reward" else "CAUSAL_LM"
-    parts = data.load_model(given, reward=script == "reward")
-    if hasattr(data.load_processor(given.model_name_or_path), "image_processor"):
+    parts, name = data.load_model(given, reward=script == "reward"), given.model_name_or_path
+    if script == "reward" and hasattr(parts["model"], "peft_config"):
+        # The adapter may be a language model's, with no score. There is no reference to keep, so
+        # the run goes on from the one that is saved here.
+        lora = peft.PeftConfig.from_pretrained(name)
+        lora.task_type, lora.inference_mode = "SEQ_CLS", False
+        parts = data.load_model(given, True, lora.base_model_name_or_path) | {"peft_config": lora}
+        data.load_processor(name).save_pretrained(folder)
+    if hasattr(data.load_processor(name), "image_processor"):
         train_dpo.freeze_vision(**parts)
     model = parts["model"]
     if parts.get("peft_config"):
         model = peft.get_peft_model(model, parts["peft_config"])
-    for name, parameter in model.named_parameters():
+    for key, parameter in model.named_parameters():
         if parameter.requires_grad:
-            parameter.data.copy_(weights[name])
+            parameter.data.copy_(weights[key])
     model.save_pretrained(folder)
     if script == "ppo":
         head = {name: weights[f"value_head.{name}"] for name in ("weight", "bias")}
@@ -231,9 +238,11 @@ def carry_scores(flags: Options, work: Path, new: Path) -> None:
     """What a model computed up front holds only for the tokens that it read."""
     if (pairs := work / "pairs.jsonl").exists():
         # TRL's tokens differ at a reply's end, so the reference's sums are computed again.
-        old = map(json.loads, pairs.read_bytes().splitlines())
+        old = list(map(json.loads, pairs.read_bytes().splitlines()))
         rows = ({name: x for name, x in row.items() if not name.startswith("ref_")} for row in old)
         pairs.write_text("".join(json.dumps(row) + "\n" for row in rows))
+        if any("images" in row for row in old):  # TRL computes no reference up front for images.
+            flags["precompute_ref_log_probs"] = False
         for name in [x for x in flags if re.match("dataset_|(reward|safety)_model", x)]:
             del flags[name]
         flags["dataset_name"] = new / "pairs.jsonl"
@@ -275,6 +284,8 @@ def upgrade(folder: Path, new: Path, work: Path, moved: Options) -> list[str] | 
         state.train_batch_size, state.logging_steps = flags["per_device_train_batch_size"], 4
         state.save_steps, state.eval_steps = flags["save_steps"], flags.get("eval_steps", 500)
         state.save_to_json(checkpoint / "trainer_state.json")
+        if script == "reward" and (checkpoint / "tokenizer_config.json").exists():
+            flags["model_name_or_path"] = new / checkpoint.name
         flags["fsdp"] = (checkpoint / "optimizer.bin").exists()
         flags["resume_from_checkpoint"] = new / checkpoint.name
     else:

@@ -53,11 +53,19 @@ DIALOGUE = "Human: one\n\nAssistant: two"
         ({"instruction": "Q", "input": "", "output": "A", "history": [[*"QB"]]}, [Q, B, Q], [A]),
         ({"prompt": "Q", "chosen": [Q, A], "rejected": [Q, B]}, [Q], [A]),
         ({"messages": [Q, A], "answer": "7"}, [Q], [A]),
+        ({"system": "S", "input": "Q", "output": "A"}, [SYSTEM, Q], [A]),
+        ({"prompt": [SYSTEM, Q], "chosen": [Q, A]}, [SYSTEM, Q], [A]),
+        ({"prompt": "Q", "chosen": [SYSTEM, Q, A]}, [SYSTEM, Q], [A]),
+        ({"prompt": [Q, B], "completion": [A]}, [Q, B], [A]),
         ({"prompt": "Q", "completion": "A", "label": 0}, [Q], [A]),
         ({"prompt": "Q", "completion": DIALOGUE}, [Q], [bot(DIALOGUE)]),
         ({"prompt": "Q", "completion": json.dumps([Q, A])}, [Q], [bot(json.dumps([Q, A]))]),
         *(
-            ({"messages": [Q, bot("B", **mark), Q, A]}, [Q, bot("B", **mark), Q], [A])
+            (
+                {"messages": [Q, bot("B", **mark), Q, A]},
+                [Q, bot("B", **mark | {"train": False}), Q],
+                [A],
+            )
             for mark in ({"weight": 0}, {"loss": False}, {"train": False})
         ),
     ],
@@ -72,6 +80,7 @@ def test_demonstrations(read, row, prompt, completion):
     [
         {"Prompt": "Q", "Chosen": "A", "Rejected": "B"},
         {"chosen": [Q, A], "rejected": [Q, B]},
+        {"query": "Q", "chosen": "A", "rejected": "B"},
         {"prompt": "Q", "chosen": [Q, A], "rejected": [Q, B], "messages": [Q, A]},
         {"conversations": SHARED[:1], "chosen": SHARED[1], "rejected": B},
     ],
@@ -98,7 +107,9 @@ def test_strings_that_get_no_template(read):
         ({"prompt": [{"role": "robot", "content": "Q"}]}, (), "role robot"),
         ({"prompt": [{"role": "tool", "content": "Q"}]}, (), "bad role"),
         ({"chosen": [A, Q, bot("B", weight=0)]}, data.REPLY, "marked not to be learnt"),
-        ({"chosen": [bot("", tool_calls=[{"name": "ring"}])]}, data.REPLY, "cannot write its tool"),
+        ({"chosen": [bot("", tool_calls=[{"name": "ring"}])]}, data.REPLY, "lose its tool calls"),
+        ({"system": "S", "prompt": ""}, (), "lacks a prompt"),
+        ({"tools": [{"name": "ring"}]}, (), "sampling its tools"),
         ({"images": ["a.png"]}, data.REPLY, "images"),
     ],
 )
@@ -113,7 +124,7 @@ def test_rows_that_are_left_out_are_counted(read, capsys):
     rows += [rows[0] | {"input": "I" * 99}, rows[0] | {"label": False}]
     assert len(read(rows, limit=50)) == 2
     said = capsys.readouterr().out
-    assert "1 rows are left out, since they exceed 50 tokens" in said
+    assert "1 rows are left out, since they do not fit in 50 tokens" in said
     assert "1 rows are left out, since their label is false" in said
 
 
@@ -131,10 +142,11 @@ def test_arguments_are_encoded_once(read, tmp_path):
     template = "{% for m in messages %}{{ m.content }}{% for call in m.tool_calls or [] %}"
     template += "{{ call.function | tojson }}{% endfor %}{% endfor %}"
     model = save_tiny_model(tmp_path / "tools", template=template)
-    functions = [{"name": "f", "arguments": x} for x in ('{"a": "007"}', {"a": "007"}, {"b": 1})]
+    functions = [{"name": "f", "arguments": x} for x in ('{"a": "007"}', {"a": "007"}, {"a": 7})]
+    functions += [{"name": "f", "arguments": {"b": x}} for x in (1, 0.3, 1e-12)]
     rows = [{"messages": [Q, bot(None, tool_calls=[{"function": x}])]} for x in functions]
     found = [row["completion"][0]["tool_calls"][0] for row in read(rows, model_name_or_path=model)]
-    assert [call["function"] for call in found] == [functions[1], *functions[1:]]
+    assert repr([call["function"] for call in found]) == repr([functions[1], *functions[1:]])
 
 
 def test_templated_text_has_one_bos_and_one_eos(train, tmp_path, monkeypatch):
@@ -180,8 +192,13 @@ def test_text_stays_text_in_every_format(read, tmp_path, name, content):
     assert found == ROWS
 
 
+def test_a_control_token_is_refused_without_a_template_too(read):
+    with pytest.raises(SystemExit, match="control token"):
+        read([{"chosen": "It is A</s>B", "rejected": "It is B"}], data.PAIR)
+
+
 def test_a_cell_may_have_several_lines(read, tmp_path):
-    (path := tmp_path / "a.csv").write_text('Prompt,Completion\nQ,"A\n\nB"\n')
+    (path := tmp_path / "a.csv").write_text('Prompt,Completion,,\n|x| or |y|,"A\n\nB",,\n')
     assert read(path)[0]["completion"] == [bot("A\n\nB")]
 
 
@@ -190,6 +207,7 @@ def test_a_cell_may_have_several_lines(read, tmp_path):
     [
         ("a.csv", b"prompt,completion\na,b\nc,d,e\n", "row 2 .*a cell too many"),
         ("a.csv", b"prompt,completion\na,b\nc\n", "row 2 .*holds None"),
+        ("a.csv", b"text\nint x = 1;\nb\n", "row 1 .*a cell too many"),
         ("a.csv", CSV.encode("cp1252"), "not utf-8"),
         ("a.jsonl", LINES.encode() + b'{"prompt": a}\n', "line 3"),
     ],
@@ -200,12 +218,13 @@ def test_a_broken_file_is_refused(read, tmp_path, name, content, cause):
         read(tmp_path / name)
 
 
-def test_only_a_folder_s_training_split_is_read(read, tmp_path, capsys):
+@pytest.mark.parametrize("name", ["train.jsonl", "data.jsonl"])
+def test_only_a_folder_s_training_split_is_read(read, tmp_path, capsys, name):
     (folder := tmp_path / "set").mkdir()
-    write_rows(folder / "train.jsonl", ROWS[:1])
+    write_rows(folder / name, ROWS[:1])
     write_rows(folder / "holdout.jsonl", ROWS[1:])
     assert [row["completion"] for row in read(folder)] == [[bot("007")]]
-    assert capsys.readouterr().out.strip() == f"Reading {folder / 'train.jsonl'}"
+    assert capsys.readouterr().out.strip() == f"Reading {folder / name}"
 
 
 def test_no_prompt_is_on_both_sides_of_the_split():

@@ -70,6 +70,7 @@ def test_what_is_no_reward_model_is_refused(train, tiny_model):
 
 def test_a_teacher_may_differ_by_padding_rows_but_not_by_tokens(train, tmp_path):
     teacher = save_tiny_model(tmp_path / "teacher", seed=1, vocab_size=160)
+    train(f"distill --store_top_k 8 --teacher_model_name_or_path {teacher}")
     (model := load(teacher)).lm_head.weight.data[99:] = 0
     model.save_pretrained(teacher)
     command = f"distill --max_completion_length 4 --teacher_model_name_or_path {teacher}"

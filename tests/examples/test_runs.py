@@ -44,6 +44,8 @@ def test_a_resumed_run_ends_as_an_unbroken_one(train, tmp_path, command):
     shutil.copytree(whole / "checkpoint-2", broken / "checkpoint-2")
     (kept := broken / "checkpoint-2-keep").mkdir()
     resume = f"--output_dir {broken} --resume_from_checkpoint {broken}/checkpoint-2"
+    with pytest.raises(SystemExit, match="--save_total_limit cannot be used"):
+        train(f"{command} --max_steps 4 {resume} --save_total_limit 1")
     train(f"{command} --max_steps 4 {resume}")
     assert_same_steps(broken, whole)
     assert kept.exists()
@@ -53,11 +55,29 @@ def test_a_folder_in_use_is_refused(train, pairs_file):
     folder = train("sft --save_steps 2")
     before = {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
     for more in ("", f"--resume_from_checkpoint {folder}/checkpoint-2"):
-        with pytest.raises(SystemExit, match=r"is in use.*--resume_from_checkpoint .*checkpoint-3"):
+        with pytest.raises(SystemExit, match="is in use"):
             train(f"sft --output_dir {folder} {more}")
     with pytest.raises(SystemExit, match="is in use"):
         train(f"sft --output_dir {pairs_file}")
     assert before == {path: path.stat().st_mtime_ns for path in folder.rglob("*")}
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "dpo --model_revision v1",
+        "sft --chat_template_path a.jinja",
+        f"grpo {SAMPLING} --top_entropy_quantile 0.5",
+        f"ppo {SAMPLING} --use_vllm",
+        f"is_reshape {SAMPLING} --online=true --beta 5",
+        "distill --stored a --label_smoothing_factor 0.1",
+        "dpo --safety_model_name_or_path a",
+        "dpo --reward_model_name_or_path a --beta_w 0",
+    ],
+)
+def test_a_flag_that_would_be_ignored_is_refused(train, command):
+    with pytest.raises(SystemExit, match=r"cannot be used|model needs"):
+        train(command)
 
 
 #: The flags of the last release that keep their meaning. CHANGELOG.md translates the others.
@@ -75,13 +95,16 @@ def test_no_old_flag_is_read_as_something_else(command, monkeypatch):
         old = json.load(archive.extractfile("flags.json"))[command.split()[0]]
     changes = (EXAMPLES.parent / "CHANGELOG.md").read_text(encoding="utf-8")
 
-    def check(parser, _):
+    def check(parser, argv, *peek):
+        if peek:
+            return own(parser, argv, *peek)
         for flag in {f"--{name}" for name in SAME.split()} ^ set(old):
             if flag in old:
                 assert parser.parse_known_args([flag, "1"])[1] == [flag, "1"]
                 assert f"`{flag}" in changes
         raise StopIteration
 
+    own = trl.TrlParser.parse_args_and_config
     monkeypatch.setattr(trl.TrlParser, "parse_args_and_config", check)
     with pytest.raises(StopIteration):
         run(*command.split())

@@ -10,6 +10,7 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import peft
 import pytest
 import torch
 import transformers
@@ -99,6 +100,17 @@ def test_a_run_resumes_whole(stored, upgrade, name):
     assert len(replay) == sum(map(len, groups))
     for row, kept in zip(replay, (row for group in groups for row in group), strict=True):
         assert kept.items() <= row.items()
+
+
+def test_a_reward_model_that_began_as_a_language_model_s_adapter(stored, upgrade):
+    rank = json.loads(Path("reward_lora/options.json").read_text())["lora"]
+    lora = peft.LoraConfig(r=rank, task_type="CAUSAL_LM", target_modules="all-linear")
+    model = transformers.AutoModelForCausalLM.from_pretrained(stored / "1/model")
+    peft.get_peft_model(model, lora).save_pretrained("adapter")
+    old = torch.load("reward_lora/checkpoint.pt")
+    weights = {key.removeprefix("network."): x for key, x in old["weights"].items()}
+    moments = dict(zip(weights, old["optimizer"]["state"].values(), strict=True))
+    assert resume(*upgrade("1/reward_lora", "--model", "adapter"), weights, moments)[0] == 2
 
 
 def test_reference_sums_are_computed_again_and_scores_kept(stored, upgrade):

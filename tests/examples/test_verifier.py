@@ -33,6 +33,7 @@ from toy_data import is_right
         # Work that is left undone
         ("What is 23 + 48?", "71", False),
         (r"\boxed{2^3}", "8", False),
+        ("The numbers are 23 48", "71", False),
         # Other ways to write one value
         (r"\boxed{\frac{\sqrt{5}}{3}}", r"\frac{\sqrt{5}}{3}", True),
         (r"\boxed{\dfrac{2}{4}}", "0.5", True),

@@ -31,7 +31,7 @@ _LONG_ONLY = (
     rf"test_faults.py::test_only_the_target_is_finite\[({_SLOW}|cuda-host)-.*100000",
     rf"test_long_sums.py::test_a_million_columns\[{_SLOW}-(peak-logits|ramp-head|peak-frozen)",
     rf"test_shortlist.py::test_where_a_shortlist_does_not_serve.*\[{_SLOW}-.*frozen",
-    rf"test_policy_epilogue.py::test_random_calls\[{_SANITIZED}-[3-5]\d\]",
+    rf"test_epilogues.py::test_random_calls\[{_SANITIZED}-[3-5]\d\]",
     r"test_verify.py::test_every_backend_passes\[triton-interpreter-.*-float(16|32)",
     rf"test_divergence.py::test_what_forward_keeps.*\[{_SLOW}-reverse_kl",
     rf"test_faults.py::test_sums_over_many_sequences.*\[{_SLOW}-head",

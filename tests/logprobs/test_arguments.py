@@ -9,6 +9,7 @@ import fastalign as fa
 
 LOGITS, LABELS = torch.zeros(2, 3, 5), torch.zeros(2, 3, dtype=torch.long)
 HIDDEN, WEIGHT = torch.zeros(2, 3, 4), torch.zeros(5, 4)
+LAZY, EXPANDED = fa.LazyLogits(HIDDEN, WEIGHT), torch.zeros(5, requires_grad=True).expand(2, 3, 5)
 
 
 @pytest.mark.parametrize(
@@ -42,19 +43,8 @@ HIDDEN, WEIGHT = torch.zeros(2, 3, 4), torch.zeros(5, 4)
         ({"shifted": True}, TypeError, "Unexpected keyword argument 'shifted'"),
         ({"outputs": ("entropies",)}, ValueError, "got 'entropies'"),
         ({"outputs": "entropy"}, TypeError, "sequence of names"),
-        (
-            {"logits": fa.LazyLogits(HIDDEN, WEIGHT), "inplace_backward": True},
-            ValueError,
-            "overwrites a tensor of logits",
-        ),
-        (
-            {
-                "logits": torch.zeros(5, requires_grad=True).expand(2, 3, 5),
-                "inplace_backward": True,
-            },
-            ValueError,
-            "share memory",
-        ),
+        ({"logits": LAZY, "inplace_backward": True}, ValueError, "overwrites a tensor of logits"),
+        ({"logits": EXPANDED, "inplace_backward": True}, ValueError, "share memory"),
         ({"logits": torch.zeros(()).expand(2, 3, 2**31)}, ValueError, "entries; the limit is"),
     ],
 )
@@ -74,6 +64,9 @@ def test_token_stats_refuses(arguments, error, message):
         ({"softcap": 0}, ValueError, "softcap must be finite and > 0"),
         ({"scale": torch.tensor(2.0)}, TypeError, "scale must be a number"),
         ({"cache_bytes": -1}, ValueError, "cache_bytes must be finite and ≥ 0"),
+        ({"cache_bytes": "all"}, ValueError, "cache_bytes, if not a number, must be one of 'auto'"),
+        *(({"grad_noise": x}, ValueError, "grad_noise must be") for x in (-0.01, 0.26, math.nan)),
+        *(({"grad_noise": x}, TypeError, "grad_noise must be") for x in ("0.01", None, True)),
     ],
 )
 def test_lazy_logits_refuses(arguments, error, message):
@@ -82,9 +75,8 @@ def test_lazy_logits_refuses(arguments, error, message):
 
 
 def test_lazy_logits_cannot_be_changed_behind_its_checks():
-    logits = fa.LazyLogits(HIDDEN, WEIGHT)
     with pytest.raises(AttributeError):
-        logits.weight = torch.zeros(5, 2)
+        LAZY.weight = torch.zeros(5, 2)
 
 
 def test_a_head_that_changes_shape_after_its_checks_is_refused():

@@ -5,7 +5,6 @@ from unittest import mock
 import pytest
 import torch
 
-import fastalign as fa
 from fastalign.backends.torch import TorchBackend, TorchChunkKernels
 from fastalign.logprobs import free_memory
 from fastalign.logprobs.backward import gradient_buffer
@@ -21,8 +20,7 @@ def step(monkeypatch, free):
     monkeypatch.setattr(gradient_buffer, "free_bytes", lambda _: free)
     inputs = peaked((TOKENS,), HIDDEN_SIZE, VOCABULARY, live=1)
     case = build(Target("torch", "torch"), "head", *inputs, cache_bytes="auto")
-    exact = case.exact()
-    assert_gradients(case.gradients(case.logprobs()), exact.gradients(exact.naive().logprobs))
+    assert_gradients(case.gradients(case.logprobs()), case.exact_gradients())
 
 
 @pytest.mark.parametrize(("room", "held"), [(0, 16), (4 * 32, 48), (4 * 40, 56), (10**6, 80)])
@@ -66,8 +64,3 @@ def test_free_memory_follows_the_container_and_the_ranks(monkeypatch):
     files |= {"/sys/fs/cgroup/memory.max": "5000", "/sys/fs/cgroup/memory.current": "1000"}
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert free_memory.free_bytes(cpu) == 1000
-
-
-def test_another_word_is_an_error():
-    with pytest.raises(ValueError, match="cache_bytes, if not a number, must be one of 'auto'"):
-        fa.LazyLogits(torch.ones(1, 2), torch.ones(3, 2), cache_bytes="all")

@@ -1,4 +1,4 @@
-"""Promise 4: gradcheck, `opcheck` and `torch.compile`."""
+"""gradcheck, `opcheck` and `torch.compile`."""
 
 import pytest
 import torch
@@ -7,17 +7,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
 import fastalign as fa
-from tests.suite.cases import FORMS, assert_gradients, build, peaked
+from tests.suite.cases import FORMS, assert_gradients, peaked
+from tests.suite.divergences import EVERY_FORM, draw
 from tests.targets import Target
 
 
-@pytest.mark.parametrize("form", FORMS)
-@pytest.mark.parametrize("output", ["logprobs", "entropy"])
-def test_gradcheck(form, output):
-    options = {"scale": 0.8, "softcap": 6.0, "temperature": 1.3, "shift": True}
-    inputs = (*peaked((2, 3), 3, 5), torch.randn(5))
-    case = build(Target("torch", "torch"), form, *inputs, dtype=torch.float64, **options)
-    assert torch.autograd.gradcheck(lambda *_: getattr(case.stats(), output), case.leaves)
+@pytest.mark.parametrize("form", EVERY_FORM)
+def test_gradcheck(form):
+    options = {
+        "scale": 0.8,
+        "softcap": 6.0,
+        "temperature": 1.3,
+        "shift": True,
+        "bias": torch.randn(5),
+    }
+    case = draw(Target("torch", "torch"), form, (2, 3), 3, 5, dtype=torch.float64, **options)
+    assert torch.autograd.gradcheck(lambda *_: case.logprobs(), case.leaves)
+    if form in FORMS:
+        assert torch.autograd.gradcheck(lambda *_: case.stats().entropy, case.leaves)
 
 
 def test_forward_mode_is_refused():
@@ -60,22 +67,33 @@ def test_opcheck_passes_for_every_operator():
         torch.library.opcheck(op, arguments, test_utils=("test_schema", "test_faketensor"))
 
 
-@pytest.mark.parametrize(("form", "compiler"), [("head", "inductor"), ("logits", "aot_eager")])
-def test_dpo_compiles_whole_and_once_for_all_shapes(form, compiler):
-    def loss(tensors, labels, reference, margin):
-        policy = fa.LazyLogits(*tensors) if form == "head" else tensors[0]
-        return fa.dpo_loss(policy, labels, reference, beta=fa.DynamicBeta(margin), shift=True).loss
+def dpo(policy, labels, reference, margin, _):
+    return fa.dpo_loss(policy, labels, reference, beta=fa.DynamicBeta(margin), shift=True).loss
+
+
+def jsd(student, labels, teacher, _, weight):
+    return fa.token_divergence(student, labels, teacher, kind="jsd", jsd_weight=weight, shift=True)
+
+
+@pytest.mark.parametrize("function", [dpo, jsd])
+@pytest.mark.parametrize("form", ["head", "logits"])
+def test_it_compiles_whole_and_once_for_all_shapes(function, form):
+    def call(student, labels, teacher, *more):
+        ours, theirs = (fa.LazyLogits(*x) if form == "head" else x[0] for x in (student, teacher))
+        return function(ours, labels, theirs, *more)
 
     torch.compiler.reset()
-    compiled = torch.compile(loss, fullgraph=True, dynamic=True, backend=compiler)
+    compiler = "inductor" if (function, form) == (dpo, "head") else "aot_eager"
+    compiled = torch.compile(call, fullgraph=True, dynamic=True, backend=compiler)
     for step, shape in enumerate([(4, 5), (6, 9)]):
-        case = build(Target("cpu", "cpu"), form, *peaked(shape))
-        arguments = (case.tensors, case.labels, -torch.rand(shape), torch.randn(shape[0] // 2))
+        case = draw(Target("cpu", "cpu"), f"{form}-jsd", shape)
+        numbers = torch.randn(shape[0] // 2), 0.3 + step / 10
+        arguments = (case.tensors, case.labels, case.teacher.tensors, *numbers)
         with torch.compiler.set_stance("fail_on_recompile" if step else "default"):
             found = compiled(*arguments)
-        expected = loss(*arguments)
+        expected = call(*arguments)
         torch.testing.assert_close(found, expected)
-        gradients = torch.autograd.grad(found, case.leaves)
+        gradients = torch.autograd.grad(found.sum(), case.leaves)
         assert_gradients(gradients, [x.double() for x in case.gradients(expected)])
 
 

@@ -13,7 +13,6 @@ import fastalign as fa
 from fastalign.backends import sparse
 from fastalign.logprobs import from_hidden, from_logits
 from fastalign.logprobs.head_pass import HeadPass
-from fastalign.logprobs.lazy import with_adapter
 from tests.suite.cases import assert_gradients, assert_values, build, peaked, relative_error
 from tests.suite.picks import FIELDS, assert_fields, fused, likely_ids, naive, with_labels
 from tests.targets import Target
@@ -174,26 +173,6 @@ def test_one_id_in_many_supports_and_a_wide_head():
     hidden, weight, labels = peaked((300,), 1100, 7, live=1)
     case = build(CPU, "head", hidden, weight, labels, torch.randn(7))
     assert_fields(case, ["logprobs"], support=torch.arange(7).repeat(300, 1))
-
-
-@pytest.mark.parametrize("by_support", [False, True])
-@pytest.mark.parametrize("kind", ["lora", "tokens"])
-def test_adapters(kind, by_support):
-    hidden, weight, labels = peaked()
-    case, replaced = build(CPU, "head", hidden, weight, labels), [0, 5, 82]
-    if kind == "lora":
-        values, frozen, replaced = weight[:, 20:].clone(), weight[:, :20].clone(), []
-    else:
-        values, frozen = weight[replaced], weight.index_fill(0, torch.tensor(replaced), 9)
-    states, picks, exact = case.tensors[0], picks_for(case, by_support), case.exact()
-    lazy = fa.LazyLogits(states[..., : frozen.shape[1]], frozen)
-    lazy = with_adapter(lazy, states, values.requires_grad_(), replaced)
-    found = fa.token_stats(lazy, labels, outputs=(), **picks).id_logprobs
-    wanted = naive(exact, **picks).id_logprobs
-    assert_values(found, wanted)
-    by_states, by_weight = exact.gradients(wanted)
-    by_values = by_weight[replaced] if replaced else by_weight[:, 20:]
-    assert_gradients(torch.autograd.grad(found.sum(), (states, values)), (by_states, by_values))
 
 
 @pytest.mark.parametrize(

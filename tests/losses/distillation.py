@@ -1,103 +1,27 @@
 """The losses that read more of the vocabulary than the label, and each by plain PyTorch."""
 
-from dataclasses import dataclass, replace
-
 import torch
 
 import fastalign as fa
-from tests.suite.cases import peaked
-from tests.suite.divergences import naive_divergence
+from tests.losses.cases import Data, Loss
+from tests.suite.divergences import naive_divergence, naive_top_k
 
 TAILS = ("bucket", "renormalize")
 
-
-def top_k(logits, count=6):
-    logprobs, ids = logits.detach().double().log_softmax(-1).topk(count)
-    return fa.TopK(ids, logprobs.float())
-
-
-def naive_top_k(logits, teacher, kind="forward_kl", tail="bucket", b=0.5):
-    """For a teacher with no padding and no repeats."""
-
-    def complete(logprobs):
-        if tail == "renormalize":
-            return logprobs.log_softmax(-1)
-        mass = logprobs.logsumexp(-1, keepdim=True).clamp(max=-1e-7)
-        return torch.cat([logprobs, (-mass.expm1()).log()], -1)
-
-    log_q = logits.log_softmax(-1).gather(-1, teacher.ids)
-    return naive_divergence(complete(log_q), complete(teacher.logprobs.double()), kind, b)
-
-
-@dataclass
-class Data:
-    """A student's and a teacher's hidden states, and what lines up with the labels."""
-
-    hidden: torch.Tensor
-    other: torch.Tensor
-    labels: torch.Tensor
-    ids: torch.Tensor
-    logprobs: torch.Tensor
-    support: torch.Tensor
-    weights: torch.Tensor
-    advantages: torch.Tensor
-
-    @staticmethod
-    def draw(shape=(3, 6), **options):
-        """Also returns the head."""
-        hidden, head, labels = peaked(shape, **options)
-        other = hidden + 0.3 * torch.randn_like(hidden)
-        top = top_k(other @ head.T)
-        support = torch.cat([top.ids, labels.clamp(min=0)[..., None]], -1)
-        rest = top.ids, top.logprobs, support, torch.rand(shape), torch.randn(shape)
-        return Data(hidden.requires_grad_(), other, labels, *rest), head.requires_grad_()
-
-    @property
-    def top(self):
-        return fa.TopK(self.ids, self.logprobs)
-
-    def map(self, change, *names):
-        return replace(self, **{name: change(getattr(self, name)) for name in names or vars(self)})
-
-
-def _distill(teacher, **options):
-    def loss(student, other, data, **common):
-        given = other if teacher == "whole" else data.top
-        return fa.distill_loss(
-            student, data.labels, given, weights=data.weights, **options, **common
-        )
-
-    return loss
-
-
-def _sft(**options):
-    return lambda student, _, data, **common: fa.sft_loss(
-        student, data.labels, weights=data.weights, **options, **common
-    )
-
-
-def _policy(uses_support):
-    def loss(student, other, data, **common):
-        common |= {"support": data.support} if uses_support else {"kl_estimator": "exact"}
-        common |= {"old_logprobs": other, "reference": other, "kl_coef": 0.5, "epsilon": 9.0}
-        return fa.ppo_loss(student, data.labels, data.advantages, weights=data.weights, **common)
-
-    return loss
-
-
-#: Each takes the student, the other model, the `Data`, `aggregation`, `normalizer` and `common`.
+_JSD = {"kind": "jsd", "jsd_weight": 0.3, "sft_weight": 0.4}
+_PPO, _BY_TOKEN = {"kl_coef": 0.5, "epsilon": 9.0}, {"advantages": "advantages"}
 LOSSES = {
-    "whole": _distill("whole", kind="jsd", jsd_weight=0.3, sft_weight=0.4),
-    "bucket": _distill("top_k", kind="jsd", jsd_weight=0.3, sft_weight=0.4),
-    "renormalize": _distill("top_k", kind="reverse_kl", tail="renormalize"),
-    "smoothed": _sft(label_smoothing=0.1, z_loss=0.01),
-    "dft": _sft(loss_type="dft"),
-    "exact_kl": _policy(False),
-    "support": _policy(True),
+    "whole": Loss(fa.distill_loss, **_JSD),
+    "bucket": Loss(fa.distill_loss, {"teacher": "top"}, **_JSD),
+    "renormalize": Loss(fa.distill_loss, {"teacher": "top"}, kind="reverse_kl", tail="renormalize"),
+    "smoothed": Loss(fa.sft_loss, label_smoothing=0.1, z_loss=0.01),
+    "dft": Loss(fa.sft_loss, loss_type="dft"),
+    "exact_kl": Loss(fa.ppo_loss, _BY_TOKEN, kl_estimator="exact", **_PPO),
+    "support": Loss(fa.ppo_loss, {"support": "support", **_BY_TOKEN}, **_PPO),
 }
 
 
-def naive_tokens(name, z, t, data, temperature=1.0):
+def naive_tokens(name, z, t, data: Data, temperature=1.0):
     """Each token's loss under `LOSSES[name]`, from both models' float64 logits."""
     labels, weights = data.labels.clamp(min=0)[..., None], data.weights.double()
     nll = -z.log_softmax(-1).gather(-1, labels)[..., 0]

@@ -10,9 +10,10 @@ from torch.nn.functional import linear, pad
 from torch.testing import assert_close
 
 import fastalign as fa
-from tests.losses.distillation import TAILS, Data, naive_top_k, top_k
-from tests.suite.cases import assert_gradients, assert_values, peaked, relative_error
-from tests.suite.divergences import KINDS, naive_divergence
+from tests.losses.cases import Data
+from tests.losses.distillation import TAILS
+from tests.suite.cases import assert_gradients, assert_values, peaked, relative_error, top_k
+from tests.suite.divergences import KINDS, naive_divergence, naive_top_k
 
 every_kind = pytest.mark.parametrize("kind", KINDS)
 every_tail = pytest.mark.parametrize("tail", TAILS)
@@ -37,18 +38,17 @@ def test_values_by_hand():
 
 
 @every_kind
-@every_tail
-@pytest.mark.parametrize(
-    "form", [fa.LazyLogits, torch.nn.functional.linear], ids=["head", "logits"]
-)
-def test_a_top_k_matches_float64(kind, tail, form):
-    data, head = Data.draw()
-    options = {"kind": kind, "tail": tail}
-    found = fa.token_divergence(form(data.hidden, head), data.labels, data.top, **options)
-    wanted = naive_top_k(data.hidden.double() @ head.double().T, data.top, **options)
-    wanted = wanted * (data.labels >= 0)
+@pytest.mark.parametrize(("tail", "sharpness"), [("bucket", 1), ("renormalize", 1), ("bucket", 4)])
+@pytest.mark.parametrize("form", [fa.LazyLogits, linear], ids=["head", "logits"])
+def test_a_top_k_matches_float64(kind, tail, sharpness, form):
+    """A sharp student's buckets run from 1e-2 to below the floor. Its teacher is much softer."""
+    data, head = Data.draw((4, 8), vocabulary=1100)
+    leaves, options = (sharpness * data.hidden, head), {"kind": kind, "tail": tail}
+    logits = leaves[0].double() @ head.double().T
+    teacher = data.top if sharpness == 1 else top_k(logits / 5)
+    found = fa.token_divergence(form(*leaves), data.labels, teacher, **options)
+    wanted = naive_top_k(logits, teacher, **options) * (data.labels >= 0)
     assert_values(found, wanted)
-    leaves = data.hidden, head
     assert_gradients(*(torch.autograd.grad(x, leaves, data.advantages) for x in (found, wanted)))
 
 
@@ -121,24 +121,6 @@ def test_a_confident_student_keeps_its_bucket():
     value, gradient = run(logits, teacher)
     assert value == pytest.approx(7 - 1.75 * math.log(2), abs=1e-4)
     assert_close(gradient, torch.tensor([0.5, -0.25, -0.125, -0.125]))
-
-
-def overconfident():
-    """A student whose buckets run from 1e-2 to below the floor, and a much softer teacher."""
-    hidden, head, labels = peaked((32,), vocabulary=1100, live=1)
-    hidden = (4 * hidden).requires_grad_()
-    logits = hidden.double() @ head.double().T
-    return hidden, head, labels, logits, top_k(logits / 5)
-
-
-@every_kind
-@pytest.mark.parametrize("form", [fa.LazyLogits, linear], ids=["head", "logits"])
-def test_an_overconfident_student_matches_float64(kind, form):
-    hidden, head, labels, logits, teacher = overconfident()
-    found = fa.token_divergence(form(hidden, head), labels, teacher, kind=kind)
-    wanted = naive_top_k(logits, teacher, kind)
-    assert_values(found, wanted)
-    assert_gradients(*(torch.autograd.grad(x.sum(), hidden) for x in (found, wanted)))
 
 
 @pytest.mark.parametrize("way", ["accelerator", "statistics"])
@@ -230,6 +212,12 @@ BAD_TEACHERS = [
         ({"labels": torch.full((2, 3), 7)}, "Label 7 is outside"),
         ({"labels": torch.full((2, 3), 7), "tail": "renormalize"}, "7.* is outside"),
         ({"tail": "drop"}, "tail must be one of"),
+        ({"kind": "kl"}, "kind.*forward_kl"),
+        ({"kind": "jsd", "jsd_weight": 1.0}, "jsd_weight"),
+        ({"teacher": torch.zeros(2, 3, 1030)}, "different tokenizers"),
+        ({"teacher": torch.zeros(2, 2, 5)}, r"teacher has shape \[2, 2, 5\].*\[2, 3\]"),
+        ({"teacher": torch.zeros(2, 3, 5), "labels": IDS[..., 0] + 5}, "Label 5 is outside"),
+        ({"teacher": torch.zeros(2, 3, 5), "inplace_backward": True}, "would ignore inplace_back"),
         ({"jsd_weight": 0.1}, "would ignore jsd_weight"),
     ],
 )

@@ -1,28 +1,15 @@
 """`grad_noise` through every loss, every layout of the head, and the compiler."""
 
-import math
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
 import fastalign as fa
+from tests.losses.cases import CALLS, Data, each
 from tests.suite.cases import relative_error
 from tests.suite.test_shortlist import text_like
-
-GAINS, OLD = torch.tensor([1.0, -0.5, 2.0, -1.5]), torch.full((4, 10), -3.0)
-LOSSES = {
-    "sft": fa.sft_loss,
-    "dpo": lambda x, y: fa.dpo_loss(x, y, OLD, use_weighting=True),
-    "kto": lambda x, y: fa.kto_loss(x, y, OLD, GAINS > 0, kl=0.0),
-    "cpo": fa.cpo_loss,
-    "simpo": fa.simpo_loss,
-    "orpo": fa.orpo_loss,
-    "grpo": lambda x, y: fa.grpo_loss(fa.token_stats(x, y), y, GAINS, reference=OLD, kl_coef=0.1),
-    "ppo": lambda x, y: fa.ppo_loss(x, y, GAINS, old_logprobs=OLD),
-    "reinforce": lambda x, y: fa.reinforce_loss(x, y, GAINS, shift=True),
-    "is_reshape": lambda x, y: fa.is_reshape_loss(x, y, GAINS, old_logprobs=OLD, level="token"),
-}
 
 
 @pytest.fixture
@@ -41,10 +28,19 @@ def assert_noisy_and_near(loss, leaves):
     assert 0 < fa.kept_share() < 0.7
 
 
-@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
-def test_every_loss(inputs, loss):
+@each(CALLS)
+@pytest.mark.parametrize("through_stats", [False, True])
+def test_every_loss(inputs, loss, through_stats):
     leaves, labels = inputs
-    assert_noisy_and_near(lambda e: loss(fa.LazyLogits(*leaves, grad_noise=e), labels).loss, leaves)
+    data = replace(Data.draw((4, 10))[0], labels=labels)
+
+    def value(noise):
+        policy = fa.LazyLogits(*leaves, grad_noise=noise)
+        if through_stats:
+            policy = fa.token_stats(policy, labels, outputs=("entropy", "log_sum_sq_probs"))
+        return loss(policy, torch.full((4, 10), -3.0), data, shift=not through_stats).loss
+
+    assert_noisy_and_near(value, leaves)
 
 
 @pytest.mark.parametrize("way", ["transposed", "autocast", "checkpoint", "only_bias", "only_head"])
@@ -82,7 +78,9 @@ def test_compiled_it_is_one_graph_and_the_same_draw(inputs):
 
 def test_an_entropy_bonus_says_that_backward_is_exact(inputs):
     leaves, labels = inputs
-    loss, _ = fa.grpo_loss(fa.LazyLogits(*leaves, grad_noise=0.1), labels, GAINS, entropy_coef=0.1)
+    loss, _ = fa.grpo_loss(
+        fa.LazyLogits(*leaves, grad_noise=0.1), labels, torch.ones(4), entropy_coef=0.1
+    )
     with pytest.warns(UserWarning, match="grad_noise has no effect: the entropy has a gradient"):
         torch.autograd.grad(loss, leaves)
     assert fa.kept_share() == 1
@@ -97,12 +95,6 @@ def test_offloading_says_that_backward_is_exact(inputs):
     expected = torch.autograd.grad(fa.sft_loss(fa.LazyLogits(*leaves), labels).loss, leaves)
     torch.testing.assert_close(found, expected)
     assert fa.kept_share() == 1
-
-
-@pytest.mark.parametrize("noise", [-0.01, 0.26, math.nan, math.inf, "0.01", None, True])
-def test_bad_values(inputs, noise):
-    with pytest.raises((TypeError, ValueError), match="grad_noise must be"):
-        fa.LazyLogits(*inputs[0], grad_noise=noise)
 
 
 def test_a_cache_would_go_unused(inputs):

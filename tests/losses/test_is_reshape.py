@@ -5,7 +5,8 @@ import torch
 from torch.testing import assert_close
 
 import fastalign as fa
-from tests.losses.test_policy import batch, run, with_ratios
+from tests.losses.cases import POLICY, draw
+from tests.losses.test_policy import run, with_ratios
 
 RATIOS = [[0.25, 1.0], [2.0, 2.0], [1.0, 16.0]]  # the sequences' weights are 1/4, 4 and 16
 
@@ -72,11 +73,10 @@ def test_adaptive_gamma_is_the_signal_of_that_name():
 
 @pytest.mark.parametrize("shift", [-200, 200])
 def test_self_normalized_weights_ignore_a_common_factor(shift):
-    options = {"gamma": "adaptive", "min_ess": 0.9, "max_weight_quantile": 0.9, "level": "token"}
-    arguments = batch() | options | {"self_normalize": True}
-    arguments["policy"] = arguments["policy"].double()
-    moved = arguments | {"old_logprobs": arguments["old_logprobs"].double() + shift}
-    assert_close(run(fa.is_reshape_loss, **moved)[2], run(fa.is_reshape_loss, **arguments)[2])
+    data = draw()[0].to(torch.float64)
+    options = {"gamma": "adaptive", "min_ess": 0.9, "max_weight_quantile": 0.9}
+    moved = POLICY["is_token"].run(data, old_logprobs=data.other + shift, **options)
+    assert_close(moved[2], POLICY["is_token"].run(data, **options)[2])
 
 
 @pytest.mark.parametrize("gamma", [0, 0.5, "adaptive"])

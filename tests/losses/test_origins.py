@@ -10,16 +10,8 @@ import torch
 from torch.testing import assert_close
 
 import fastalign as fa
+from tests.losses.cases import CALLS, LOSSES, Data, each
 
-LOSSES = {
-    "sft": fa.sft_loss,
-    "simpo": fa.simpo_loss,
-    "orpo": fa.orpo_loss,
-    "grpo": lambda policy, labels, **common: fa.grpo_loss(policy, labels, labels / 9, **common),
-    "ipo": lambda policy, labels, **common: fa.dpo_loss(
-        policy, labels, -torch.ones(2, 6), loss_type="ipo", **common
-    ),
-}
 WAYS = {
     "shift": {"shift": True},
     "mask": {"mask": torch.arange(12).view(2, 6) % 5 > 0},
@@ -35,14 +27,16 @@ def logits():
     return (3 * torch.randn(2, 6, 7)).requires_grad_()
 
 
-@pytest.mark.parametrize("loss", LOSSES.values(), ids=LOSSES)
+@each(CALLS | {"ipo": LOSSES["dpo-ipo"]}, lambda loss: "use_weighting" not in loss.options)
 @pytest.mark.parametrize("way", WAYS.values(), ids=WAYS)
 @pytest.mark.parametrize("repeated", [False, True])
 @pytest.mark.parametrize("score", [fa.token_logprobs, partial(fa.token_stats, outputs=())])
 def test_the_loss_is_that_of_the_logits(logits, loss, way, repeated, score):
     again = {k: v.clone() if torch.is_tensor(v) else v for k, v in way.items()} if repeated else {}
-    found = loss(score(logits, LABELS, **way), LABELS, **again)
-    expected = loss(logits, LABELS, **way)
+    gains = torch.randn(4 if "cu_seqlens" in way else 2)
+    data = dataclasses.replace(Data.draw((2, 6))[0], labels=LABELS, gains=gains)
+    found = loss(score(logits, LABELS, **way), -data.weights, data, **again)
+    expected = loss(logits, -data.weights, data, **way)
     assert_close(found, expected)
     assert_close(*(torch.autograd.grad(x.loss, logits) for x in (found, expected)))
 

@@ -11,8 +11,8 @@ from torch import tensor
 from torch.testing import assert_close
 
 import fastalign as fa
-from tests.losses.preference_cases import logprobs, own
-from tests.losses.test_policy import batch, run
+from tests.losses.cases import LOSSES, draw
+from tests.losses.test_policy import run
 
 POLICY = tensor([[-0.2, -0.1, -3.0, -0.5], [-4.0, -0.9, -0.3, 0]])
 OLD = tensor([[-0.8, -0.15, -3.5, -0.4], [-3.9, -0.3, -0.6, 0]])
@@ -88,15 +88,9 @@ def test_sampled_distillation_is_verls(page):
 
 @pytest.mark.parametrize("aggregation", ["token_mean", "sequence_mean", "sequence_sum"])
 def test_a_function_keeps_the_rest_of_the_loss(aggregation):
-    arguments = batch() | {"policy": torch.randn(3, 7, 5).double(), "aggregation": aggregation}
-    arguments["entropy_coef"] = 0.2
-    del arguments["old_logprobs"]
-    found = run(fa.grpo_loss, loss_type=lambda x: -x.advantages * x.logprobs, **arguments)
-    assert_close(found, run(fa.reinforce_loss, **arguments))
-
-
-def test_a_nan_for_an_empty_pair_does_not_reach_a_learned_beta():
-    beta = tensor(0.1, requires_grad=True)
-    fa.dpo_loss(*logprobs((2, 0, 3, 0)), beta=beta, loss_type=own).loss.backward()
-    assert beta.grad.isfinite()
-    assert beta.grad != 0
+    data = draw("logits")[0].to(torch.float64)
+    options = {"aggregation": aggregation, "entropy_coef": 0.2}
+    own = {"loss_type": lambda x: -x.advantages * x.logprobs, "old_logprobs": None}
+    assert_close(
+        LOSSES["grpo"].run(data, **own, **options), LOSSES["reinforce"].run(data, **options)
+    )

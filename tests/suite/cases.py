@@ -51,9 +51,19 @@ class Case:
 
     def exact(self):
         """The same inputs in float64 on the CPU."""
-        tensors = (t.detach().cpu().double().requires_grad_(t.requires_grad) for t in self.tensors)
         common = {k: v.cpu() if torch.is_tensor(v) else v for k, v in self.common.items()}
-        return replace(self, tensors=tuple(tensors), labels=self.labels.cpu(), common=common)
+        return replace(self, labels=self.labels.cpu(), common=common).map(
+            lambda t: t.cpu().double()
+        )
+
+    def exact_gradients(self, upstream=None):
+        exact = self.exact()
+        return exact.gradients(exact.naive().logprobs, upstream)
+
+    def map(self, change):
+        """The same call, with `change` applied to each of `tensors`."""
+        tensors = (change(t.detach()).requires_grad_(t.requires_grad) for t in self.tensors)
+        return replace(self, tensors=tuple(tensors))
 
     def logits_by_position(self, logits):
         """The flat rows that score each position, after temperature and 0 if dead, and `live`."""
@@ -100,10 +110,7 @@ def build(target, form, hidden, weight, labels, bias=None, *, dtype=torch.float3
     head = {key: options.pop(key) for key in HEAD_OPTIONS if key in options}
     tensors = [torch.as_tensor(t).double() for t in (hidden, weight, bias) if t is not None]
     if form == "logits":
-        logits = linear(*tensors) * head.get("scale", 1.0)
-        if softcap := head.get("softcap"):
-            logits = softcap * torch.tanh(logits / softcap)
-        tensors, head = [logits], {}
+        tensors, head = [Case(tensors, labels, head).whole_logits()], {}
     elif form == "uncached":
         head["cache_bytes"] = 0
     tensors = [t.detach().to(target.device, dtype, copy=True) for t in tensors]
@@ -161,3 +168,18 @@ def assert_matches_float64(case, *, upstream=None, entropy_upstream=None):
         return total
 
     assert_gradients(case.gradients(objective(stats)), exact_case.gradients(objective(exact)))
+
+
+def top_k(logits, count=6):
+    logprobs, ids = logits.detach().double().log_softmax(-1).topk(count)
+    return fa.TopK(ids, logprobs.float())
+
+
+def assert_same_bits(found, expected):
+    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_device=False)
+
+
+def results(case):
+    """The log-probs, and their gradients."""
+    logprobs = case.logprobs()
+    return logprobs, *case.gradients(logprobs)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import torch
 
 import fastalign as fa
-from tests.suite.cases import Case, assert_gradients, assert_values, build, peaked
+from tests.suite.cases import FORMS, Case, assert_gradients, assert_values, build, peaked
 
 KINDS = ("forward_kl", "reverse_kl", "jsd")
 
@@ -71,3 +71,51 @@ def related(target, forms, kind, shape=(2, 5), sizes=(24, 40), vocabulary=211, *
         build(target, forms[1], *theirs, labels, **teacher),
         kind,
     )
+
+
+def naive_top_k(logits, teacher, kind="forward_kl", tail="bucket", b=0.5):
+    """For a teacher with no padding and no repeats."""
+
+    def complete(logprobs):
+        if tail == "renormalize":
+            return logprobs.log_softmax(-1)
+        mass = logprobs.logsumexp(-1, keepdim=True).clamp(max=-1e-7)
+        return torch.cat([logprobs, (-mass.expm1()).log()], -1)
+
+    log_q = logits.log_softmax(-1).gather(-1, teacher.ids)
+    return naive_divergence(complete(log_q), complete(teacher.logprobs.double()), kind, b)
+
+
+@dataclass
+class Distilled(Case):
+    """A student whose divergence stands in for its log-probs, so that one test serves both."""
+
+    teacher: Case | None = None
+    kind: str = "forward_kl"
+
+    def logprobs(self):
+        return Both(self, self.teacher, self.kind).divergence()
+
+    def naive(self):
+        return fa.TokenStats(Both(self, self.teacher, self.kind).naive())
+
+    def map(self, change):
+        return replace(super().map(change), teacher=self.teacher.map(change))
+
+
+#: `FORMS`, and a divergence from each form of student.
+EVERY_FORM = (*FORMS, "logits-jsd", "head-forward_kl", "frozen-reverse_kl")
+
+
+def draw(target, form, shape=(2, 5), size=24, vocabulary=83, **options):
+    """A case of any of `EVERY_FORM`."""
+    form, _, kind = form.partition("-")
+    if not kind:
+        return build(target, form, *peaked(shape, size, vocabulary), **options)
+    forms = form, "logits" if form == "logits" else "head"
+    both = related(target, forms, kind, shape, (size, size + 16), vocabulary, **options)
+    return Distilled(**vars(both.student), teacher=both.teacher, kind=kind)
+
+
+def models(case):
+    return (case, case.teacher) if isinstance(case, Distilled) else (case,)

@@ -60,27 +60,50 @@ def test_two_forwards_share_the_heads_gradient(target, caches):
     hidden, weight = case.tensors
     halves = [replace(case, tensors=(hidden[i], weight), labels=case.labels[i]) for i in (0, 1)]
     found = case.gradients(torch.stack([half.logprobs() for half in halves]))
-    exact = case.exact()
-    assert_gradients(found, exact.gradients(exact.naive().logprobs))
+    assert_gradients(found, case.exact_gradients())
     assert len({cache.stretches[0][1].untyped_storage().data_ptr() for cache in caches}) == 1
 
 
 @pytest.mark.parametrize("form", ["head", "frozen"])
 @pytest.mark.parametrize("active", [0.2, 0.9])
-def test_tokens_without_a_gradient(target, form, active, monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=name_of)
+def test_tokens_without_a_gradient(target, form, active, dtype, monkeypatch):
+    """A frozen head takes them in several runs."""
     monkeypatch.setattr(frozen_head, "_CPU_RUN", 16)
     monkeypatch.setattr(frozen_head, "_ACCELERATOR_RUN", 16)
-    case = build(target, form, *peaked((40,), 64, 300), dtype=torch.bfloat16)
+    case = build(target, form, *peaked((40,), 64, 300), dtype=dtype)
     assert_matches_float64(case, upstream=torch.randn(40) * (torch.rand(40) < active))
+
+
+@pytest.mark.parametrize("dropped", [0, 0.3], ids=["all_active", "some_zero"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=name_of)
+def test_more_tokens_than_the_cache_holds(target, dropped, dtype):
+    hidden, weight, labels = peaked((2, 110), 136, 45, live=0.9)
+    case = build(target, "head", hidden, weight, labels, torch.randn(45), dtype=dtype)
+    assert_matches_float64(case, upstream=torch.randn(2, 110) * (torch.rand(2, 110) >= dropped))
+
+
+@pytest.mark.parametrize("idle", [0, 5, 17, 39])
+def test_one_cached_row_without_a_gradient(target, idle):
+    """The other rows are then almost, but not quite, a dense run of the cache."""
+    upstream = torch.randn(40).index_fill(0, torch.tensor(idle), 0)
+    assert_matches_float64(build(target, "head", *peaked((40,), 48, 20, live=1)), upstream=upstream)
+
+
+@pytest.mark.parametrize("tokens", [3, 20, 1000])
+def test_cache_of_a_given_size(target, tokens):
+    hidden, weight, labels = peaked((2, 20), 8, 45, live=1)
+    case = build(target, "head", hidden, weight, labels, cache_bytes=tokens * 45 * 4)
+    assert_matches_float64(case, upstream=torch.randn(2, 20) * (torch.rand(2, 20) < 0.8))
 
 
 @pytest.mark.parametrize("form", ["head", "frozen"])
 def test_a_nan_in_a_token_without_a_gradient_reaches_nothing(target, form):
     hidden, weight, labels = peaked((20,), 64, 300, live=1)
-    clean, upstream = build(target, form, hidden, weight, labels).exact(), torch.arange(20.0)
+    upstream = torch.arange(20.0)
+    wanted = build(target, form, hidden, weight, labels).exact_gradients(upstream)
     hidden[0] = math.nan
     case = build(target, form, hidden, weight, labels)
-    wanted = clean.gradients(clean.naive().logprobs, upstream)
     assert_gradients(case.gradients(case.logprobs(), upstream), wanted)
 
 
@@ -99,10 +122,8 @@ def test_an_unlikely_label(target, form, dtype, logprob):
 @pytest.mark.parametrize("form", ["head", "frozen"])
 def test_gradients_are_closer_to_float64_than_plain_pytorchs(target, form):
     case = build(target, form, *peaked((60,), 64, 2100), dtype=torch.bfloat16)
-    exact, upstream = case.exact(), torch.randn(60)
-    logits = case.whole_logits().float()
+    upstream, logits = torch.randn(60), case.whole_logits().float()
     plain = -torch.nn.functional.cross_entropy(logits, case.labels, reduction="none")
-    wanted = exact.gradients(exact.naive().logprobs, upstream)
     gradients = [case.gradients(x, upstream) for x in (case.logprobs(), plain)]
-    for ours, theirs, right in zip(*gradients, wanted, strict=True):
+    for ours, theirs, right in zip(*gradients, case.exact_gradients(upstream), strict=True):
         assert relative_error(ours, right) < relative_error(theirs, right)

@@ -6,7 +6,6 @@ from unittest import mock
 import pytest
 import torch
 
-import fastalign as fa
 from fastalign.logprobs.divergence import schedule
 from tests.suite.cases import (
     DTYPES,
@@ -20,28 +19,18 @@ from tests.suite.cases import (
 from tests.suite.divergences import KINDS, Both, related
 
 PAIRINGS = [("head", "head"), ("frozen", "logits"), ("logits", "head"), ("logits", "logits")]
-pairings = pytest.mark.parametrize("forms", PAIRINGS, ids="-".join)
 alike = pytest.mark.parametrize("form", ["head", "logits"])
 kinds = pytest.mark.parametrize("kind", KINDS)
 
 
 @kinds
-@pairings
+@pytest.mark.parametrize("forms", PAIRINGS, ids="-".join)
 def test_values_and_gradients_with_every_option(target, forms, kind):
     dtype = DTYPES[(KINDS.index(kind) + PAIRINGS.index(forms)) % 3]
-    both = related(
-        target,
-        forms,
-        kind,
-        dtype=dtype,
-        bias=torch.randn(211),
-        scale=1.25,
-        softcap=12.0,
-        shift=True,
-        temperature=torch.tensor([0.7, 1.6]),
-        teacher={"bias": torch.randn(211), "scale": 0.9, "softcap": 20.0},
-    )
-    both.assert_matches_float64()
+    student = {"bias": torch.randn(211), "scale": 1.25, "softcap": 12.0, "dtype": dtype}
+    teacher = {"bias": torch.randn(211), "scale": 0.9, "softcap": 20.0}
+    common = {"shift": True, "temperature": torch.tensor([0.7, 1.6])}
+    related(target, forms, kind, teacher=teacher, **student, **common).assert_matches_float64()
 
 
 @pytest.mark.parametrize(("kind", "dtype"), list(zip(KINDS, DTYPES, strict=True)), ids=name_of)
@@ -116,8 +105,29 @@ def test_an_infinite_divergence_and_a_nan_reach_the_result(target):
     assert found[1:].isnan().all()
 
 
-@pairings
-def test_a_masked_position_has_no_effect(target, forms):
+@kinds
+def test_both_models_are_confident(target, kind):
+    """The others have 1e-7 between them, which a float32 `1 − p` would lose."""
+    logits = torch.randn(2, 2, 400).round() - 23
+    logits[..., 250] = 0
+    student, teacher = (with_logits(target, "logits", x, [0, 0]) for x in logits)
+    both = Both(student, teacher, kind)
+    exact = both.exact()
+    found, wanted = both.divergence(), exact.naive()
+    assert relative_error(found, wanted) < 0.01
+    assert relative_error(*student.gradients(found), *exact.student.gradients(wanted)) < 0.01
+
+
+def test_logits_are_not_rounded_to_bfloat16(target):
+    hidden, options = [[1.0, 1.0]], {"dtype": torch.bfloat16}
+    student = build(target, "head", hidden, [[16.0, 0.0625], [16.0, 0.0]], [0], **options)
+    teacher = build(target, "head", hidden, [[16.0, 0.0], [16.0, 0.0]], [0], **options)
+    wanted = math.log(math.cosh(0.0625 / 2))
+    assert Both(student, teacher).divergence().item() == pytest.approx(wanted, rel=1e-3)
+
+
+@pytest.mark.parametrize("forms", PAIRINGS[1:3], ids="-".join)
+def test_a_masked_position_has_no_effect_between_logits_and_a_head(target, forms):
     both = related(target, forms, "jsd", mask=torch.tensor([[1, 0, 1, 1, 0], [0] * 5]))
     clean = both.divergence()
     wanted = both.student.gradients(clean)
@@ -126,17 +136,6 @@ def test_a_masked_position_has_no_effect(target, forms):
     found = both.divergence()
     assert torch.equal(found, clean)
     assert all(map(torch.equal, both.student.gradients(found), wanted))
-
-
-@alike
-@pytest.mark.parametrize("rows", [0, 2], ids=["empty", "all masked"])
-def test_nothing_live(target, form, rows):
-    hidden, weight, labels = peaked()
-    case = build(target, form, hidden[:rows], weight, labels[:rows].fill_(-100))
-    found = Both(case, case).divergence()
-    assert found.shape == (rows, 5)
-    assert not found.any()
-    assert not any(gradient.any() for gradient in case.gradients(found))
 
 
 @alike
@@ -181,19 +180,3 @@ def test_backward_twice_and_beside_the_log_probs(target, form):
     wanted = exact.student.gradients(exact.student.naive().logprobs + exact.naive())
     for _ in range(2):
         assert_gradients(both.student.gradients(found), wanted)
-
-
-def test_float16_is_not_rounded_before_the_loss_scale(target):
-    both = related(target, ("head", "head"), "forward_kl", dtype=torch.float16)
-    exact = both.exact()
-    found = both.student.gradients(both.divergence().sum() / 2**20 * 65536)
-    assert_gradients(found, exact.student.gradients(exact.naive().sum() / 16))
-
-
-def test_the_teacher_gets_no_gradient(target):
-    both = related(target, ("head", "head"), "jsd")
-    fa.token_divergence(
-        both.student.source(), both.student.labels, both.teacher.source(), backend=target.backend
-    ).sum().backward()
-    assert all(leaf.grad is None for leaf in both.teacher.leaves)
-    assert all(leaf.grad.any() for leaf in both.student.leaves)

@@ -11,15 +11,15 @@ from tests.suite.cases import (
     DTYPES,
     FORMS,
     HEAD_FORMS,
-    OUTPUTS,
-    assert_gradients,
-    assert_matches_float64,
+    assert_same_bits,
     build,
     name_of,
     peaked,
     relative_error,
+    results,
     with_logits,
 )
+from tests.suite.divergences import EVERY_FORM, draw, models
 
 every_form = pytest.mark.parametrize("form", FORMS)
 
@@ -70,10 +70,7 @@ def test_confident_token(target, form, probability):
     logits[0, 7] = -math.inf
     logits[0, 7] = logits.logsumexp(1) + math.log(probability / (1 - probability))
     case = with_logits(target, form, logits, [7], dtype=torch.bfloat16)
-    exact = case.exact()
-    wanted = exact.gradients(exact.naive().logprobs)
-    for found, right in zip(case.gradients(case.logprobs()), wanted, strict=True):
-        assert relative_error(found, right) < 0.01
+    assert max(map(relative_error, results(case)[1:], case.exact_gradients())) < 0.01
 
 
 @pytest.mark.parametrize("form", HEAD_FORMS)
@@ -90,19 +87,8 @@ def test_sums_over_many_sequences_stay_in_float32(target, form):
     for copies in (1, 256):
         repeated = hidden.repeat(copies, 1, 1), weight, labels.repeat(copies, 1)
         case = build(target, form, *repeated, dtype=torch.bfloat16)
-        exact = case.exact()
-        found, right = case.gradients(case.logprobs()), exact.gradients(exact.naive().logprobs)
-        errors.append(relative_error(found[1], right[1]))
+        errors.append(relative_error(results(case)[2], case.exact_gradients()[1]))
     assert errors[1] <= 1.5 * errors[0]
-
-
-@every_form
-def test_loss_scale_applies_before_rounding(target, form):
-    case = build(target, form, *peaked(), dtype=torch.float16)
-    loss, _ = fa.sft_loss(case.source(), case.labels, normalizer=2**20, **case.common)
-    exact = case.exact()
-    wanted = exact.gradients(-exact.naive().logprobs.sum() / 2**20 * 65536)
-    assert_gradients(case.gradients(loss * 65536), wanted)
 
 
 @every_form
@@ -112,16 +98,6 @@ def test_transforms_are_applied(target, form):
     cooled = with_logits(target, form, [[0.0, math.log(3)]], [1], temperature=0.5).stats()
     assert cooled.logprobs.item() == pytest.approx(-0.10536, abs=1e-5)
     assert cooled.entropy.item() == pytest.approx(0.32508, abs=1e-5)
-
-
-@every_form
-def test_upstream_gradient_need_not_be_uniform(target, form):
-    case = build(target, form, *peaked((2,), live=1))
-    assert_matches_float64(case, upstream=torch.tensor([0.0, 1.0]))
-    exact = case.exact()
-    stride_0 = torch.tensor(3.0, device=target.device).expand(2)
-    wanted = exact.gradients(3 * exact.naive().logprobs)
-    assert_gradients(case.gradients(case.logprobs(), stride_0), wanted)
 
 
 def _transposed(tensor):
@@ -140,63 +116,26 @@ def test_strides(target, form, layout):
     case = build(target, form, *peaked(), torch.randn(83), dtype=torch.bfloat16)
     if form == "head" and layout is _transposed:  # its gradient has no room for the default cache
         case.head["cache_bytes"] = 2**16
-    strided = replace(
-        case,
-        tensors=tuple(layout(t.detach()).requires_grad_(t.requires_grad) for t in case.tensors),
-        labels=case.labels.repeat_interleave(2, 1)[:, ::2],
-    )
-    found, expected = strided.logprobs(), case.logprobs()
-    assert torch.equal(found, expected)
-    for a, b in zip(strided.gradients(found), case.gradients(expected), strict=True):
-        assert torch.equal(a, b)
+    strided = replace(case.map(layout), labels=case.labels.repeat_interleave(2, 1)[:, ::2])
+    assert_same_bits(results(strided), results(case))
 
 
-@every_form
-def test_inputs_survive_and_backward_runs_twice(target, form):
-    case = build(target, form, *peaked())
-    before = [tensor.detach().clone() for tensor in case.tensors]
-    exact = case.exact()
-    wanted = exact.gradients(exact.naive().logprobs.sum() + exact.tensors[0].square().sum())
-    loss = case.logprobs().sum() + case.tensors[0].square().sum()
-    first, second = case.gradients(loss), case.gradients(loss)
-    assert_gradients(first, wanted)
-    assert_gradients(second, wanted)
-    assert all(torch.equal(a, b) for a, b in zip(before, case.tensors, strict=True))
-
-
-def test_overwritten_logits_cannot_be_read_again(target):
-    case = build(target, "logits", *peaked(), inplace_backward=True)
-    logits = case.tensors[0] * 1
-    other_use = logits.square().sum()
-    fa.token_logprobs(logits, case.labels, **case.common).sum().backward(retain_graph=True)
-    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        other_use.backward()
-
-
-@every_form
-def test_second_derivative_is_refused(target, form):
-    case = build(target, form, *peaked())
-    gradient = torch.autograd.grad(case.logprobs().sum(), case.leaves, create_graph=True)[0]
-    with pytest.raises(RuntimeError, match="no second derivative"):
-        gradient.square().sum().backward()
-
-
-@every_form
+@pytest.mark.parametrize("form", EVERY_FORM)
 @pytest.mark.parametrize("poison", [math.nan, -math.inf])
 def test_ignored_positions_reach_nothing(target, form, poison):
     mask = torch.tensor([[1, 0, 1, 1, 0], [0, 0, 1, 0, 1]])
-    case = build(target, form, *peaked(), dtype=torch.bfloat16, mask=mask)
+    case = draw(target, form, dtype=torch.bfloat16, mask=mask)
     dead = (case.common["mask"] == 0) | (case.labels == -100)
-    first = case.tensors[0].detach().masked_fill(dead[..., None], poison).requires_grad_()
-    labels = case.labels.masked_fill(case.common["mask"] == 0, 10**12)
-    poisoned = replace(case, tensors=(first, *case.tensors[1:]), labels=labels)
-    found, expected = poisoned.stats(), case.stats()
-    for name in ("logprobs", *OUTPUTS):
-        assert torch.equal(getattr(found, name), getattr(expected, name))
-    upstream = torch.ones_like(found.logprobs).masked_fill(dead, math.nan)
-    gradients = poisoned.gradients(found.logprobs, upstream)
-    for a, b in zip(gradients, case.gradients(expected.logprobs), strict=True):
-        assert torch.equal(a, b)
+
+    def run(upstream):
+        stats = case.stats() if form in FORMS else fa.TokenStats(case.logprobs())
+        return vars(stats), case.gradients(stats.logprobs, upstream)
+
+    expected = run(None)
+    case.labels[case.common["mask"] == 0] = 10**12
+    for model in models(case):
+        model.tensors[0].data[dead] = poison
+    assert_same_bits(run(torch.where(dead, math.nan, 1)), expected)
 
 
 @every_form
@@ -212,38 +151,31 @@ def test_nan_at_a_live_position_reaches_the_result(target, form, poison, column)
     assert case.gradients(logprobs)[0][0].isnan().any()
 
 
-@every_form
-@pytest.mark.parametrize("shape", [(2, 3), (0, 3), (2, 0)], ids=["masked", "no_rows", "no_length"])
+@pytest.mark.parametrize("form", EVERY_FORM)
+@pytest.mark.parametrize("shape", [(2, 5), (0, 5), (2, 0)], ids=["masked", "no_rows", "no_length"])
 def test_nothing_live(target, form, shape):
-    labels = torch.full(shape, -100)
-    case = build(target, form, torch.randn(*shape, 8), torch.randn(11, 8), labels, shift=True)
-    loss, _ = fa.sft_loss(case.source(), case.labels, **case.common)
-    assert loss.item() == 0
-    assert not any(gradient.any() for gradient in case.gradients(loss))
+    case = draw(target, form, shift=True)
+    case.labels = case.labels.new_full(shape, -100)
+    for model in models(case):
+        first = model.tensors[0].detach()[: shape[0], : shape[1]]
+        model.tensors = first.requires_grad_(), *model.tensors[1:]
+    found = results(case)
+    assert found[0].shape == shape
+    assert not any(x.any() for x in found)
 
 
-@every_form
-def test_micro_batches_add_up(target, form):
-    loss_of_4 = [0.0, math.log(math.exp(4) - 1)]
-    first = with_logits(target, form, [loss_of_4], [0])
-    second = with_logits(target, form, [[50.0, 0.0]] * 3, [0, 0, 0])
-    losses = [fa.sft_loss(c.source(), c.labels, normalizer=4, **c.common) for c in (first, second)]
-    assert sum(loss for loss, _ in losses).item() == pytest.approx(1.0, abs=1e-6)
-
-
-@pytest.mark.parametrize("form", ["logits", "frozen"])
+@pytest.mark.parametrize("form", ["logits", "frozen", "logits-forward_kl"])
 def test_offsets_past_32_bits(target, form):
-    """16,385 rows that are 131,072 elements apart. Only the last one's memory is ever touched."""
-    alone = build(target, form, *peaked((1,), 64, 64), dtype=torch.bfloat16)
-    with torch.no_grad():
-        storage = torch.UntypedStorage(16_385 * 131_072 * 2, device=target.device)
-        rows = alone.tensors[0].new_empty(0).set_(storage, 0, (2, 64), (16_384 * 131_072, 1))
-        rows[0], rows[1] = 0, alone.tensors[0][0]
-    labels = torch.cat([alone.labels.new_tensor([-100]), alone.labels])
-    far = replace(alone, tensors=(rows.requires_grad_(), *alone.tensors[1:]), labels=labels)
-    found, expected = far.logprobs(), alone.logprobs()
-    assert torch.equal(found[1:], expected)
-    assert torch.equal(far.gradients(found)[0][1:], alone.gradients(expected)[0])
+    """Two rows that are 2³¹ elements apart. The memory between them is never touched."""
+    case = draw(target, form, (1,), 64, 211, dtype=torch.bfloat16)
+    expected = results(case)
+    case.labels = torch.cat([case.labels.new_tensor([-100]), case.labels])
+    for model in models(case):
+        row, storage = model.tensors[0][0], torch.UntypedStorage(2**32 + 1024, device=target.device)
+        rows = row.new_empty(0).set_(storage, 0, (2, len(row)), (2**31, 1))
+        rows[0], rows[1] = 0, row.detach()
+        model.tensors = rows.requires_grad_(), *model.tensors[1:]
+    assert_same_bits([x[1:] for x in results(case)], expected)
 
 
 @every_form

@@ -8,7 +8,7 @@ import torch
 import fastalign as fa
 from fastalign.backends import moments, registry
 from fastalign.backends.interface import Chunk, Rows
-from tests.suite.cases import OUTPUTS, assert_gradients, assert_values, build, with_logits
+from tests.suite.cases import assert_gradients, assert_matches_float64, build, with_logits
 
 VOCABULARY, TOKENS = 1_000_000, 2**17
 FEW_ULP = 4 * 2**-23
@@ -29,12 +29,7 @@ def test_a_million_columns(target, form, shape):
     else:  # every tile raises the maximum
         weight[:, 0] = torch.arange(vocabulary) * 2**-20
     weight[5, 1] = 0
-    case = build(target, form, [[1.0, 0.0]], weight, [5])
-    exact_case = case.exact()
-    stats, exact = case.stats(), exact_case.naive()
-    for name in ("logprobs", *OUTPUTS):
-        assert_values(getattr(stats, name), getattr(exact, name))
-    assert_gradients(case.gradients(stats.logprobs), exact_case.gradients(exact.logprobs))
+    assert_matches_float64(build(target, form, [[1.0, 0.0]], weight, [5]), upstream=torch.ones(1))
 
 
 def test_small_parts_add_up(target):
@@ -60,24 +55,14 @@ def test_the_head_gradient_of_many_equal_tokens(target):
     tokens = affordable(target, TOKENS)
     tensors = torch.full((tokens, 16), 0.7), torch.randn(32, 16) / 4
     case = build(target, "head", *tensors, torch.zeros(tokens).long(), torch.randn(32))
-    exact = case.exact()
-    assert_gradients(case.gradients(case.logprobs()), exact.gradients(exact.naive().logprobs))
+    assert_gradients(case.gradients(case.logprobs()), case.exact_gradients())
 
 
-def constant_logprobs(target):
+def test_the_sums_of_a_long_pair_and_a_long_rollout(target):
     logprobs = torch.tensor([[-0.7], [-2.3]], device=target.device).repeat(1, TOKENS)
-    return logprobs, torch.zeros_like(logprobs, dtype=torch.int64)
-
-
-def test_the_sums_of_a_long_pair(target):
-    logprobs, labels = constant_logprobs(target)
-    sums = logprobs.double().sum(1).float()
+    labels, sums = torch.zeros_like(logprobs, dtype=torch.int64), logprobs.double().sum(1).float()
     _, metrics = fa.dpo_loss(logprobs, labels, sums, beta=1.0, backend=target.backend)
     assert abs(metrics["rewards/margins"]) <= FEW_ULP * sums.abs().max()
-
-
-def test_the_sum_of_a_long_rollout(target):
-    logprobs, labels = constant_logprobs(target)
     advantages = logprobs.new_full((2,), 0.7)
     loss, _ = fa.grpo_loss(logprobs, labels, advantages, backend=target.backend)
     assert loss.item() == pytest.approx(-advantages[0].item(), rel=FEW_ULP)

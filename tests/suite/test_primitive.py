@@ -5,12 +5,13 @@ import torch
 
 from fastalign.backends.interface import Rows
 from fastalign.backends.registry import select
-from fastalign.logprobs.backward import frozen_head
 from tests.suite.cases import (
     DTYPES,
     FORMS,
     HEAD_FORMS,
+    assert_gradients,
     assert_matches_float64,
+    assert_same_bits,
     build,
     name_of,
     peaked,
@@ -33,20 +34,9 @@ def test_odd_sizes(target, form, dtype):
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("entropy", [False, True], ids=["logprobs", "entropy"])
 def test_every_transform(target, form, entropy):
-    hidden, weight, labels = peaked((3, 4))
-    case = build(
-        target,
-        form,
-        hidden,
-        weight,
-        labels,
-        torch.randn(len(weight)),
-        scale=1.3,
-        softcap=12.0,
-        temperature=torch.tensor([0.7, 1.0, 1.9]),
-        shift=True,
-        mask=torch.rand(3, 4) < 0.9,
-    )
+    head = {"bias": torch.randn(83), "scale": 1.3, "softcap": 12.0}
+    common = {"temperature": torch.tensor([0.7, 1.0, 1.9]), "mask": torch.rand(3, 4) < 0.9}
+    case = build(target, form, *peaked((3, 4)), shift=True, **head, **common)
     assert_matches_float64(case, entropy_upstream=torch.randn(3, 4) if entropy else None)
 
 
@@ -76,36 +66,18 @@ def test_a_transposed_head_gets_its_gradient_in_its_own_layout(target, dtype):
         assert case.gradients(case.logprobs(), upstream)[1].stride() == weight.stride()
 
 
-@pytest.mark.parametrize("dropped", [0, 0.3], ids=["all_active", "some_zero"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=name_of)
-def test_more_tokens_than_the_cache_holds(target, dropped, dtype):
-    hidden, weight, labels = peaked((2, 110), 136, 45, live=0.9)
-    case = build(target, "head", hidden, weight, labels, torch.randn(45), dtype=dtype)
-    assert_matches_float64(case, upstream=torch.randn(2, 110) * (torch.rand(2, 110) >= dropped))
-
-
-@pytest.mark.parametrize("idle", [0, 5, 17, 39])
-def test_one_cached_row_without_a_gradient(target, idle):
-    """The other rows are then almost, but not quite, a dense run of the cache."""
-    upstream = torch.randn(40).index_fill(0, torch.tensor(idle), 0)
-    assert_matches_float64(build(target, "head", *peaked((40,), 48, 20, live=1)), upstream=upstream)
-
-
-@pytest.mark.parametrize("tokens", [3, 20, 1000])
-def test_cache_of_a_given_size(target, tokens):
-    hidden, weight, labels = peaked((2, 20), 8, 45, live=1)
-    case = build(target, "head", hidden, weight, labels, cache_bytes=tokens * 45 * 4)
-    assert_matches_float64(case, upstream=torch.randn(2, 20) * (torch.rand(2, 20) < 0.8))
-
-
 @pytest.mark.parametrize("form", FORMS)
-def test_zero_upstream_rows_get_exactly_zero(target, form):
-    case = build(target, form, *peaked(live=1))
-    upstream = torch.randn(2, 5) * torch.tensor([0, 1, 0, 1, 1])
-    assert_matches_float64(case, upstream=upstream)
-    gradient = case.gradients(case.logprobs(), upstream)[0]
-    assert not gradient[:, [0, 2]].any()
+def test_any_upstream_gradient_and_rows_that_are_read_in_place(target, form):
+    """When every position is live, the pass's rows are the caller's own memory."""
+    case = build(target, form, *peaked(live=1), temperature=torch.tensor([0.7, 1.3]))
+    before, upstream = case.map(torch.clone), torch.randn(2, 5) * torch.tensor([0, 1, 0, 1, 1])
+    stride_0 = torch.tensor(3.0, device=target.device).expand(2, 5)
+    for each in (stride_0, upstream):
+        gradients = case.gradients(case.logprobs(), each)
+        assert_gradients(gradients, before.exact_gradients(each))
+    assert not gradients[0][:, [0, 2]].any()
     assert not any(g.any() for g in case.gradients(case.logprobs(), torch.zeros(2, 5)))
+    assert_same_bits(case.tensors, before.tensors)
 
 
 @pytest.mark.parametrize("trains", [(1,), (2,), (0, 2)], ids=["weight", "bias", "hidden_and_bias"])
@@ -141,9 +113,3 @@ def test_gradient_can_overwrite_the_logits(target, shift):
     (gradient,) = case.gradients(case.logprobs())
     assert gradient.data_ptr() == case.tensors[0].data_ptr()
     assert torch.equal(gradient, expected)
-
-
-def test_a_frozen_head_may_take_its_tokens_in_runs(target, monkeypatch):
-    monkeypatch.setattr(frozen_head, "_CPU_RUN", 8)
-    monkeypatch.setattr(frozen_head, "_ACCELERATOR_RUN", 8)
-    assert_matches_float64(build(target, "frozen", *peaked((1, 19), 16, 101, live=1)))

@@ -5,16 +5,13 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.suite.cases import FORMS, build, name_of, peaked
+from tests.suite.cases import FORMS, assert_same_bits, build, name_of, peaked, results
 
 
 @pytest.mark.parametrize("form", FORMS)
 def test_two_runs_give_the_same_bits(target, form):
     case = build(target, form, *peaked(), dtype=torch.bfloat16)
-    first, second = case.logprobs(), case.logprobs()
-    assert torch.equal(first, second)
-    for a, b in zip(case.gradients(first), case.gradients(second), strict=True):
-        assert torch.equal(a, b)
+    assert_same_bits(results(case), results(case))
 
 
 @pytest.mark.parametrize("form", ["logits", "head", "frozen"])

@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fastalign as fa
 from tests.suite.cases import FORMS, assert_gradients, build, peaked
+from tests.suite.divergences import EVERY_FORM, draw
 
 
 def with_gaps(tensor):
@@ -17,6 +18,14 @@ def with_gaps(tensor):
     order = list(reversed(range(tensor.ndim)))
     doubled = torch.stack([tensor.permute(order), torch.full_like(tensor.permute(order), 7)], -1)
     return doubled[..., 0].permute(order)
+
+
+@pytest.mark.parametrize("form", EVERY_FORM)
+def test_saved_tensors_may_be_offloaded(target, form):
+    case = draw(target, form)
+    with saved_tensors_hooks(torch.clone, with_gaps):
+        found = case.logprobs()
+    assert_gradients(case.gradients(found), case.exact_gradients())
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -91,6 +100,14 @@ def test_forwards_that_wait_on_one_head_are_all_right(target, order, hidden_size
     calls = [replace(case, common={**case.common, "temperature": t}) for t in (1.0, 0.5, 2.0)]
     upstreams, pending = torch.randn(3, 2, 5), [call.logprobs() for call in calls]
     for index in order:
-        exact = calls[index].exact()
-        expected = exact.gradients(exact.naive().logprobs, upstreams[index])
+        expected = calls[index].exact_gradients(upstreams[index])
         assert_gradients(case.gradients(pending[index], upstreams[index]), expected)
+
+
+def test_overwritten_logits_cannot_be_read_again(target):
+    case = build(target, "logits", *peaked(), inplace_backward=True)
+    logits = case.tensors[0] * 1
+    other_use = logits.square().sum()
+    fa.token_logprobs(logits, case.labels, **case.common).sum().backward(retain_graph=True)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        other_use.backward()

@@ -10,12 +10,19 @@ import torch
 
 import fastalign as fa
 from fastalign.backends import moments as algebra
-from fastalign.backends import sampling
 from fastalign.backends.interface import Chunk, Rows, Squares
 from fastalign.backends.registry import per_token, select
 from fastalign.logprobs import grad_noise
 from fastalign.logprobs.backward import shortlist
-from tests.suite.cases import DTYPES, OUTPUTS, assert_gradients, build, name_of, peaked
+from tests.suite.cases import (
+    DTYPES,
+    OUTPUTS,
+    assert_gradients,
+    assert_same_bits,
+    build,
+    name_of,
+    peaked,
+)
 
 TRANSFORMS = {"plain": {}, "transformed": {"scale": 1.7, "softcap": 14.0, "temperature": 0.8}}
 
@@ -54,11 +61,6 @@ def record_draws(target, monkeypatch):
     drawn, draw = [], steps.draw_columns
     monkeypatch.setattr(steps, "draw_columns", lambda *x: drawn.append(draw(*x)) or drawn[-1])
     return drawn
-
-
-def exact_gradients(case, upstream):
-    exact = case.exact()
-    return [x.flatten() for x in exact.gradients(exact.naive().logprobs, upstream)]
 
 
 def excess(found, exact):
@@ -162,30 +164,10 @@ def test_the_mean_of_many_draws_converges_as_an_unbiased_one_does(target, transf
     case = build(target, "head", *text_like(), grad_noise=0.05, **TRANSFORMS[transform])
     upstream = torch.rand(40) + 0.5  # of one sign, so that a bias would not cancel
     count = 12 if is_simulated(target) else 400
-    pairs = zip(draws(case, upstream, count), exact_gradients(case, upstream), strict=True)
+    pairs = zip(draws(case, upstream, count), case.exact_gradients(upstream), strict=True)
     for found, exact in pairs:
         for size in {count, max(count // 16, 12)}:
-            assert excess(found[:size], exact) < 3
-
-
-@pytest.mark.parametrize("fault", ["no_factor", "factor_a_fifth_off", "some_never_drawn"])
-def test_a_planted_bias_fails_that_test(fault, monkeypatch):
-    add, draw = shortlist._Sums._add_run, sampling.draw
-    if fault == "some_never_drawn":
-        monkeypatch.setattr(
-            sampling, "draw", lambda q, *x: draw(q, *x) & (torch.arange(700) % 9 > 0) | (q == 1)
-        )
-    else:
-        wrong = (
-            torch.ones_like if fault == "no_factor" else lambda x: torch.where(x > 1, 0.8 * x, x)
-        )
-        monkeypatch.setattr(
-            shortlist._Sums, "_add_run", lambda *x: add(*x[:-2], wrong(x[-2]), x[-1])
-        )
-    case = build(mock.Mock(backend="torch", device="cpu"), "head", *text_like(), grad_noise=0.05)
-    upstream = torch.rand(40) + 0.5
-    pairs = zip(draws(case, upstream, 400), exact_gradients(case, upstream), strict=True)
-    assert max(excess(found, exact) for found, exact in pairs) > 3
+            assert excess(found[:size], exact.flatten()) < 3
 
 
 def logits_of(kind, tokens, vocabulary):
@@ -212,7 +194,7 @@ def check_the_error(target, kind, noise, size, monkeypatch):
     labels = torch.distributions.Categorical(logits=logits / 2).sample()
     case = build(target, "head", torch.eye(16), logits.T.contiguous(), labels, grad_noise=noise)
     upstream = size * torch.randn(16).double() * torch.randn(16).exp()
-    exact = exact_gradients(case, upstream)[1].view(900, 16)
+    exact = case.exact_gradients(upstream)[1]
     logprobs, errors = case.logprobs(), []
     for seed in range(2 if is_simulated(target) else 100):
         torch.manual_seed(seed)
@@ -274,20 +256,10 @@ def test_the_draw_follows_the_seed_and_the_inputs_and_advances_no_generator(targ
 
 
 def test_no_gradient_costs_nothing_and_ignored_positions_reach_nothing(target):
-    hidden, weight, labels, bias = text_like()
-    case = build(target, "head", hidden, weight, labels, bias, grad_noise=0.05)
+    case = build(target, "head", *text_like(), grad_noise=0.05)
     assert not any(x.any() for x in case.gradients(case.logprobs(), torch.zeros(40)))
     assert fa.kept_share() == 0
-    dead = labels == -100
-    poisoned = build(
-        target,
-        "head",
-        hidden.masked_fill(dead[:, None], math.nan),
-        weight,
-        labels,
-        bias,
-        grad_noise=0.05,
-    )
-    found = poisoned.gradients(poisoned.logprobs(), torch.ones(40).masked_fill(dead, math.nan))
+    dead, expected = case.labels == -100, case.gradients(case.logprobs())
+    case.tensors[0].data[dead] = math.nan
+    assert_same_bits(case.gradients(case.logprobs(), torch.where(dead, math.nan, 1)), expected)
     assert fa.kept_share() < 0.7
-    torch.testing.assert_close(found, case.gradients(case.logprobs()), rtol=0, atol=0)

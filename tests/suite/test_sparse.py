@@ -6,7 +6,6 @@ import pytest
 import torch
 
 import fastalign as fa
-from tests.losses.distillation import naive_top_k
 from tests.suite.cases import (
     DTYPES,
     FORMS,
@@ -18,6 +17,7 @@ from tests.suite.cases import (
     relative_error,
     with_logits,
 )
+from tests.suite.divergences import naive_top_k
 from tests.suite.picks import FIELDS, assert_fields, fused, likely_ids, naive, with_labels
 
 BOTH = ("logits", "head")

@@ -16,7 +16,6 @@ PARTS = {
         "tests/backends/triton/test_kernels.py",
         "tests/backends/test_verify.py",
         "tests/backends/test_divergence_kernels.py",
-        "tests/losses/test_preference_faults.py",
         "tests/examples/test_simple_dpo.py",
         *("-k", f"{INTERPRETER} or test_kernels.py"),
     ],

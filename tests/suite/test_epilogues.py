@@ -1,4 +1,4 @@
-"""Each backend's policy losses, fused or not, against the plain objective in float64."""
+"""Each backend's DPO and policy losses, fused or not, against the plain objective in float64."""
 
 import math
 import random
@@ -11,6 +11,24 @@ import fastalign as fa
 from fastalign.backends.policy_epilogue import PolicyEpilogue
 from fastalign.backends.registry import select
 from tests.suite.cases import assert_gradients, build, peaked
+
+assert_close = partial(torch.testing.assert_close, check_dtype=False, check_device=False)
+
+LINKS = [("sigmoid", 0.0), ("sigmoid", 0.2), ("hinge", 0.0), ("ipo", 0.0), ("robust", 0.2)]
+every_link = pytest.mark.parametrize(("loss_type", "smoothing"), LINKS)
+BETAS = {
+    "constant": {},
+    "per_pair": {"beta": torch.tensor([0.1, 0.7, 0.2])},
+    "clamp": {"margin": torch.tensor([2.0, -3.0, math.inf])},
+    "abs": {"margin": torch.tensor([0.5, -3.0, -math.inf]), "rule": (0.2, 0.9, 0.3, "abs")},
+}
+
+
+def dpo(policy, labels, old_logprobs, advantages=None, beta=0.3, margin=None, rule=(), **options):
+    """It takes a policy loss's arguments. The old log-probs are its reference."""
+    beta = beta if margin is None else fa.DynamicBeta(margin, *rule)
+    return fa.dpo_loss(policy, labels, old_logprobs, beta=beta, **options)
+
 
 LOSSES = {
     "grpo": fa.grpo_loss,
@@ -37,9 +55,9 @@ def run(loss, arguments, backend, device, dtype):
 def assert_as_plain(target, loss, **arguments):
     found = run(loss, arguments, target.backend, target.device, torch.float32)
     exact = run(loss, arguments, "torch", "cpu", torch.float64)
-    torch.testing.assert_close(
-        found[:2], exact[:2], rtol=1e-5, atol=2e-6, check_dtype=False, check_device=False
-    )
+    assert_close(found[:2], exact[:2], rtol=1e-5, atol=2e-6)
+    if loss is dpo:
+        assert_close(found, exact, rtol=1e-5, atol=1e-6)
     assert_gradients(found[2], exact[2])
     for gradient, wanted in zip(found[2], exact[2], strict=True):
         assert not gradient.cpu()[wanted == 0].any(), "a row with no gradient would cost a matmul"
@@ -107,6 +125,34 @@ def test_random_calls(target, seed):
     assert_as_plain(target, loss, **arguments)
 
 
+@every_link
+@pytest.mark.parametrize("beta", BETAS.values(), ids=BETAS)
+def test_dpos_links_and_betas(target, loss_type, smoothing, beta):
+    options = {"loss_type": loss_type, "label_smoothing": smoothing, **beta}
+    assert_as_plain(target, dpo, **rollouts((6, 9), drift=1), **options)
+
+
+@pytest.mark.parametrize("loss_type", ["sigmoid", "ipo"])
+@pytest.mark.parametrize("sums", [False, True], ids=["per_token", "per_sequence"])
+def test_packed_pairs_with_an_empty_completion_and_an_empty_pair(target, loss_type, sums):
+    arguments = rollouts((1, 20), drift=1) | {"cu_seqlens": torch.tensor([0, 7, 7, 7, 13, 20, 20])}
+    if sums:
+        arguments["old_logprobs"] = torch.tensor([-5.0, math.nan, math.nan, -2.0, -9.0, math.nan])
+    assert_as_plain(target, dpo, loss_type=loss_type, **arguments)
+
+
+@every_link
+def test_dpo_stays_finite_for_huge_log_ratios_and_keeps_a_nan(target, loss_type, smoothing):
+    policy, labels = torch.tensor([[-1.0], [-1001], [-1001], [-1]]), torch.zeros(4, 1).long()
+    arguments = {"policy": policy, "labels": labels, "old_logprobs": torch.zeros(4, 1)}
+    arguments |= {"loss_type": loss_type, "label_smoothing": smoothing}
+    loss, _, (gradient,) = assert_as_plain(target, dpo, **arguments)
+    assert loss.isfinite()
+    assert gradient.isfinite().all()
+    policy[0] = math.nan
+    assert run(dpo, arguments, target.backend, target.device, None)[0].isnan()
+
+
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_backend_with_the_epilogue_uses_it(target, name, monkeypatch):
     backend, calls = select(target.backend, torch.device(target.device), torch.float32), []
@@ -118,9 +164,9 @@ def test_a_backend_with_the_epilogue_uses_it(target, name, monkeypatch):
     assert len(calls) == (target.backend != "torch")
 
 
-@pytest.mark.parametrize("name", ["grpo", "gspo", "is_sequence"])
-def test_long_sequences(target, name):
-    assert_as_plain(target, LOSSES[name], **rollouts((2, 2500), drift=0.02))
+@pytest.mark.parametrize("loss", [dpo, LOSSES["grpo"], LOSSES["gspo"], LOSSES["is_sequence"]])
+def test_long_sequences(target, loss):
+    assert_as_plain(target, loss, **rollouts((2, 2500), drift=0.02))
 
 
 def test_strided_arguments(target):
@@ -175,53 +221,60 @@ def test_nan_at_a_live_position_reaches_the_loss(target, name, where):
     assert run(LOSSES[name], arguments, target.backend, target.device, None)[0].isnan()
 
 
-@pytest.mark.parametrize("name", LOSSES)
-def test_nothing_live_gives_zero(target, name):
+@pytest.mark.parametrize("loss", [dpo, *LOSSES.values()])
+def test_nothing_live_gives_zero(target, loss):
     arguments = rollouts()
     arguments |= {"labels": arguments["labels"] * 0 - 100, "advantages": torch.full((4,), math.nan)}
-    loss, metrics, (gradient,) = assert_as_plain(target, LOSSES[name], **arguments)
-    assert loss.item() == 0
+    total, metrics, (gradient,) = assert_as_plain(target, loss, **arguments)
+    assert total.item() == 0
     assert not gradient.any()
     assert all(value.isfinite() for value in metrics.values())
 
 
-def test_backward_twice_and_the_second_derivative(target):
-    policy = torch.tensor([[-1.0]], device=target.device, requires_grad=True)
-    labels = torch.zeros_like(policy, dtype=torch.long)
-    loss, _ = fa.grpo_loss(policy, labels, labels + 2, backend=target.backend)
-    assert torch.autograd.grad(loss * 4, policy, retain_graph=True)[0].item() == -8
-    (gradient,) = torch.autograd.grad(loss, policy, create_graph=True)
-    assert gradient.item() == -2
+@pytest.mark.parametrize(
+    ("loss", "slope", "curvature"), [(dpo, -0.15, 0.0225), (fa.grpo_loss, -1, -1)]
+)
+def test_backward_twice_and_the_second_derivative(target, loss, slope, curvature):
+    policy = torch.tensor([[-1.0], [-1.0]], device=target.device, requires_grad=True)
+    labels, old = torch.zeros_like(policy, dtype=torch.long), policy.detach()
+    total, _ = loss(policy, labels, advantages=labels + 2, old_logprobs=old, backend=target.backend)
+    (scaled,) = torch.autograd.grad(total * 4, policy, retain_graph=True)
+    (gradient,) = torch.autograd.grad(total, policy, create_graph=True)
+    assert scaled[0] == 4 * gradient[0] == 4 * policy.new_tensor(slope)
     if target.backend == "torch":
-        assert torch.autograd.grad(gradient, policy)[0].item() == -2
+        assert torch.autograd.grad(gradient[0], policy)[0][0].item() == pytest.approx(curvature)
     else:
         with pytest.raises(RuntimeError, match="no second derivative"):
-            gradient.backward()
+            gradient[0].backward()
 
 
+def regularized_grpo(policy, labels, other, **common):
+    advantages = torch.tensor([1.0, -2.0, 0.0, 0.5], device=labels.device)
+    options = {"old_logprobs": other, "reference": other, "kl_coef": 0.3, "entropy_coef": 0.1}
+    return fa.grpo_loss(policy, labels, advantages, **options, **common)
+
+
+def unfused_dpo(*arguments, **common):
+    mix = {"loss_type": ["sigmoid", "bco_pair", "sft"], "loss_weights": [0.8, 0.2, 0.5]}
+    return fa.dpo_loss(*arguments, use_weighting=True, ld_alpha=0.5, **mix, **common)
+
+
+@pytest.mark.parametrize("loss", [fa.dpo_loss, unfused_dpo, regularized_grpo])
 @pytest.mark.parametrize("form", ["logits", "head", "frozen"])
-def test_from_the_model_to_its_gradients(target, form):
-    hidden, weight, labels = peaked((3, 4))
-    options = {"dtype": torch.bfloat16, "shift": True, "temperature": 0.8}
-    policy = build(target, form, hidden, weight, labels, **options)
-    other = build(target, form, hidden * 0.9, weight, labels, **options)
-    advantages, coefficients = torch.tensor([1.0, -2.0, 0.0]), {"kl_coef": 0.3, "entropy_coef": 0.1}
-    loss, _ = fa.grpo_loss(
-        policy.source(),
-        policy.labels,
-        advantages.to(target.device),
-        old_logprobs=other.source(),
-        reference=other.source(),
-        **coefficients,
-        **policy.common,
+def test_from_the_model_to_its_gradients(target, loss, form):
+    hidden, weight, labels = peaked((4, 4))
+    dtype = torch.float32 if loss is unfused_dpo else torch.bfloat16
+    options = {"dtype": dtype, "shift": True, "temperature": 0.8}
+    policy, other = (
+        build(target, form, x, weight, labels, **options) for x in (hidden, 0.9 * hidden)
     )
+    found, _ = loss(policy.source(), policy.labels, other.source(), **policy.common)
 
-    exact, frozen = policy.exact(), other.exact().naive().logprobs
-    coefficients |= {"old_logprobs": frozen, "reference": frozen, "shift": True}
-    wanted, _ = fa.grpo_loss(exact.naive(), labels, advantages, **coefficients)
-    assert loss.item() == pytest.approx(wanted.item(), abs=1e-5)
-    assert_gradients(policy.gradients(loss), exact.gradients(wanted))
-    loss.backward()
+    exact = policy.exact()
+    wanted, _ = loss(exact.naive(), labels, other.exact().naive().logprobs, shift=True)
+    assert found.item() == pytest.approx(wanted.item(), abs=1e-5)
+    assert_gradients(policy.gradients(found), exact.gradients(wanted))
+    found.backward()
     assert all(leaf.grad is None for leaf in other.leaves)
 
 
@@ -232,16 +285,8 @@ def test_rows_with_no_gradient_cost_no_backward_matmul(target, monkeypatch):
     old[0, :3] -= 1  # clipped
     weights = torch.ones_like(old)
     weights[2, 0] = 0
-    loss, _ = fa.grpo_loss(
-        stats,
-        case.labels,
-        old.new_tensor([1, 0, -1]),
-        old_logprobs=old,
-        weights=weights,
-        reference=stats.logprobs,
-        kl_coef=0.1,
-        backend=target.backend,
-    )
+    options = {"old_logprobs": old, "weights": weights, "reference": stats.logprobs, "kl_coef": 0.1}
+    loss, _ = fa.grpo_loss(stats, case.labels, old.new_tensor([1, 0, -1]), **options, **case.common)
     backend, walked = select(target.backend, old.device, old.dtype), []
     prepare = backend.chunk_kernels
     monkeypatch.setattr(

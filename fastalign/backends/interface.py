@@ -11,7 +11,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -97,25 +97,12 @@ class GradOutputs(NamedTuple):
     grad_normalizer: Tensor | None = None
     grad_total: Tensor | None = None
 
-    @staticmethod
-    def of(results: Any, grads: Any) -> GradOutputs:
-        """Takes autograd's gradients, which are None for a result that nothing used."""
-        by_logprobs = (
-            torch.zeros_like(results.logprobs) if grads.logprobs is None else grads.logprobs
-        )
-        return GradOutputs(by_logprobs, grads.entropy)
-
     def is_nonzero(self) -> Tensor:
         """Returns for each token whether any of its gradients is not 0."""
         found = self.grad_logprobs != 0
         for gradient in self[1:]:
             found = found if gradient is None else found | (gradient != 0)
         return found
-
-    def per_logit(self, vocabulary: int) -> GradOutputs:
-        """Converts a `grad_total` that is for the mean logit into one for the logits' sum."""
-        total = self.grad_total
-        return self if total is None else self._replace(grad_total=total / vocabulary)
 
 
 class Logits(NamedTuple):

@@ -37,20 +37,19 @@ class Side(ABC):
 class StoredSide(Side):
     """Raw logits in memory."""
 
-    def __init__(self, stored: Stored, model: Model | None = None) -> None:
-        self.stored, self._model = stored, model or Model(None)
+    def __init__(self, stored: Stored) -> None:
+        self.stored = stored
 
     @property
     def model(self) -> Model:
-        return self._model
+        return Model(None)
 
     def piece(self, start: int, stop: int) -> Stored:
         return Stored(self.stored.values[:, start:stop], self.stored.rows)
 
     def __getitem__(self, run: slice) -> Side:
         values, rows = self.stored
-        stored = Stored(values[run]) if rows is None else Stored(values, rows[run])
-        return StoredSide(stored, self._model)
+        return StoredSide(Stored(values[run]) if rows is None else Stored(values, rows[run]))
 
 
 def stored(logits: Tensor, rows: Tensor) -> Stored:

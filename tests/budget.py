@@ -9,7 +9,7 @@ import re
 #: Whether every sweep runs whole, and at its full size. Child processes inherit the variable.
 LONG = os.environ.get("LONG_TESTS") == "1"
 
-_SANITIZED = "cuda-host-(address|thread)"
+_SANITIZED = "cuda-host-address"
 _SLOW = f"(triton-interpreter|{_SANITIZED})"
 
 _LONG_ONLY = (
@@ -21,8 +21,7 @@ _LONG_ONLY = (
     # Left: every variant of sm_90's three half-precision tiles, and a plain float32 head.
     r"test_compilation.py::test_every_variant.*\[sm_90-(deep-|shallow-|heavy-|wide)",
     # Left: two plain heads for sm_90 and gfx942.
-    r"test_divergence_compilation.py::test_two_heads.*\[(sm_8|sm_100)",
-    r"test_divergence_compilation.py::test_the_jsd",
+    r"test_compilation.py::test_the_jsd",
     # Left: the oldest GPU and sm_90, which are what `builds.nvcc_objects` then compiles for.
     r"test_build.py::TestMachineCode::.*\[(sm_80|sm_100)",
     # The draw is plain PyTorch. Other tests check each instruction set's share in it exactly.
@@ -35,24 +34,23 @@ _LONG_ONLY = (
     r"test_verify.py::test_every_backend_passes\[triton-interpreter-.*-float(16|32)",
     rf"test_divergence.py::test_what_forward_keeps.*\[{_SLOW}-reverse_kl",
     rf"test_faults.py::test_sums_over_many_sequences.*\[{_SLOW}-head",
-    rf"test_primitive.py::test_(several_chunks|more_tokens_than_the_cache).*\[{_SLOW}-float32",
+    rf"::test_(several_chunks|more_tokens_than_the_cache|tokens_without_a).*\[{_SLOW}-float32",
     rf"test_kernels.py::test_caches_of_every_alignment\[{_SANITIZED}-.*-float16",
-    # These test the sanitizers' set-up, which changes far less often than the kernels.
-    r"test_sanitizers.py::test_a_planted_fault",
+    # Left: the same tests under ASan, and with their threads in changing orders.
+    r"test_the_suite_is_clean\[thread",
+    rf"test_autograd.py::test_autocast.*\[{_SLOW}-torch.float16-.*kl",
     # These test the Python around the kernels, which is the same on the other targets.
     rf"test_autograd.py::test_activation_checkpointing\[{_SLOW}",
+    rf"test_autograd.py::test_second_derivative.*\[{_SLOW}",
+    rf"test_epilogues.py::test_from_the_model.*\[{_SLOW}-(logits|frozen)-unfused",
     rf"test_saved_tensors.py::.*\[{_SLOW}",
     rf"test_cache.py::test_two_forwards_share.*\[{_SLOW}",
-    r"test_(adapters|autograd|cache).py::.*\[cuda-host-thread",
-    # A race depends on a launch's shape, and these vary its values. ASan still runs them.
-    r"test_(faults|divergence_faults|long_sums|properties).py::.*\[cuda-host-thread",
 )
 
 #: Single tests that take tens of seconds, the longest first.
 _LONGEST = (
     r"test_in_the_interpreter\[suite",
     r"test_the_suite_is_clean\[address",
-    r"test_the_suite_is_clean\[thread",
     r"test_in_the_interpreter\[others",
     r"test_neon_matches",
 )

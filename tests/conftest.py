@@ -28,6 +28,7 @@ def pytest_addoption(parser):
 
 
 def pytest_generate_tests(metafunc):
+    """Gives `target` each backend in turn, or only the one that a module names as `BACKEND`."""
     if "target" not in metafunc.fixturenames:
         return
     known = {target.id: target for target in all_targets()}
@@ -39,6 +40,8 @@ def pytest_generate_tests(metafunc):
         chosen = [name for name in chosen if known[name].device == device]
         if not chosen:
             raise pytest.UsageError(f"no target runs on {device} here")
+    if backend := getattr(getattr(metafunc, "module", None), "BACKEND", None):
+        chosen = [name for name in chosen if known[name].backend == backend]
     metafunc.parametrize("target", [known[name] for name in chosen], ids=chosen, indirect=True)
 
 

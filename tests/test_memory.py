@@ -22,7 +22,9 @@ def extra_mib(case, size, *options):
         loss, leaves = case(each, *options)
         with PeakMemory(leaves[0].device.type) as peak:
             torch.autograd.grad(loss(), leaves)
-    return (peak.bytes - sum(leaf.nbytes for leaf in leaves)) / MIB
+    gradients = sum(leaf.nbytes for leaf in leaves)
+    assert peak.bytes > gradients / 2, "the gauge must see the gradients"
+    return (peak.bytes - gradients) / MIB
 
 
 def _dpo(vocabulary, form, backend, device):
@@ -73,15 +75,6 @@ def _top_k(tokens, name):
 def test_a_top_k_is_made_and_used_a_chunk_at_a_time(in_a_fresh_heap, name):
     """The logits would take 195 MiB. Every bucket is small, so it takes a pass of its own."""
     assert in_a_fresh_heap(extra_mib, _top_k, 1024, name) < 32
-
-
-def _whole_logits(vocabulary):
-    leaf = torch.ones(TOKENS, 1, dtype=torch.bfloat16, requires_grad=True)
-    return lambda: leaf.repeat(1, vocabulary).sum(), [leaf]
-
-
-def test_the_gauge_sees_a_tensor_of_logits(in_a_fresh_heap):
-    assert in_a_fresh_heap(extra_mib, _whole_logits, VOCABULARY) > 90
 
 
 def test_memory_stays_flat_over_a_thousand_changing_shapes():

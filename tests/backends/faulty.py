@@ -2,8 +2,10 @@
 
 import torch
 
+from fastalign.backends.divergence import FusedDivergence
 from fastalign.backends.interface import Squares
 from fastalign.backends.torch import TorchBackend, TorchChunkKernels
+from fastalign.backends.torch.divergence import PlainKernels
 
 
 class Sound(TorchBackend):
@@ -21,12 +23,8 @@ class Sound(TorchBackend):
 
 class WrongGradient(Sound):
     def logits_backward(self, logits, stats, grad_outputs, out):
-        super().logits_backward(
-            logits,
-            stats,
-            grad_outputs._replace(grad_logprobs=grad_outputs.grad_logprobs * 1.02),
-            out,
-        )
+        wrong = grad_outputs._replace(grad_logprobs=grad_outputs.grad_logprobs * 1.02)
+        super().logits_backward(logits, stats, wrong, out)
 
 
 class LosesLastColumn(Sound):
@@ -97,3 +95,39 @@ class DoesNotCompile(Sound):
     def logits_forward(self, logits, extras):
         self.calls += 1
         raise RuntimeError("at 12:4:\n    z = load(row)") from ValueError("no such instruction")
+
+
+class FaultyDivergence(Sound, FusedDivergence):
+    """The plain kernels, with `fault(kernels, comparison)` applied."""
+
+    def __init__(self, name, fault):
+        super().__init__(name)
+        self.fault = fault
+
+    def divergence_kernels(self, comparison):
+        kernels = PlainKernels(comparison)
+        self.fault(kernels, comparison)
+        return kernels
+
+
+def subtracts_the_sums(kernels, _):
+    def measure(*pieces, sound=kernels.measure):
+        gaps = sound(*pieces)
+        gaps[:, 4] = gaps[:, 3] - gaps[:, 2]
+        return gaps
+
+    kernels.measure = measure
+
+
+def keeps_no_bias(kernels, _):
+    def multiply(model, piece, sound=kernels._raw):
+        if not hasattr(piece, "bias"):
+            return sound(model, piece)
+        sound(model, piece._replace(bias=None))
+        return sound(model, piece._replace(keep=None))
+
+    kernels._raw = multiply
+
+
+def ignores_the_teachers_softcap(kernels, comparison):
+    kernels.comparison = comparison._replace(teacher=comparison.teacher._replace(softcap=0.0))

@@ -1,3 +1,7 @@
+"""What the GPU backends share: their matmuls, their chunks and their guard."""
+
+from unittest import mock
+
 import pytest
 import torch
 from torch.nn.functional import pad
@@ -6,6 +10,7 @@ from fastalign.backends import blas, gpu
 from fastalign.backends.blas import BlasChunkKernels, Support
 from fastalign.backends.interface import Chunk, Rows
 from tests.backends.cpu_blas import cuda_matmuls_on_cpu
+from tests.backends.triton.targets import tf32_allowed
 
 
 class Matmuls(BlasChunkKernels):
@@ -65,10 +70,14 @@ def test_a_chunk_stays_wide_at_any_batch(count, size, width):
 
 
 def test_tf32_follows_torch():
-    before = torch.get_float32_matmul_precision()
-    try:
-        for precision, allowed in [("high", True), ("highest", False)]:
-            torch.set_float32_matmul_precision(precision)
-            assert gpu.allows_tf32() is allowed
-    finally:
-        torch.set_float32_matmul_precision(before)
+    with tf32_allowed():
+        assert gpu.allows_tf32() is True
+    assert gpu.allows_tf32() is False
+
+
+@pytest.mark.parametrize(("index", "switches"), [(0, False), (1, True)])
+def test_the_guard_switches_only_to_another_device(index, switches):
+    switch = mock.MagicMock()
+    state = {"is_initialized": lambda: True, "current_device": lambda: 0, "device": switch}
+    with mock.patch.multiple(torch.cuda, **state), gpu.guard(torch.device("cuda", index)):
+        assert switch.return_value.__enter__.called == switches

@@ -1,4 +1,4 @@
-"""The divergences where the suite does not reach: tiles' edges, layouts, and the self-check."""
+"""The divergences where the suite does not reach: tiles' edges and layouts."""
 
 import math
 import warnings
@@ -18,14 +18,9 @@ from fastalign.backends.divergence import (
     Stored,
 )
 from fastalign.backends.torch.divergence import PlainKernels
-from fastalign.backends.verify import comparison
 from fastalign.logprobs.targets import Targets
-from tests.backends.faulty import Sound
-from tests.backends.test_registry import install  # noqa: F401
 from tests.suite.cases import assert_gradients, assert_values
 from tests.suite.divergences import related
-
-CPU = torch.device("cpu")
 
 
 def laid_out(values, layout):
@@ -110,62 +105,3 @@ def test_logits_that_are_read_where_they_lie(target, in_place):
 def test_a_label_out_of_range_gives_nan_where_nothing_can_raise(in_place):
     found = fa.token_divergence(torch.randn(3, 7), torch.tensor([0, 7, -100]), torch.randn(3, 7))
     assert found.isnan().tolist() == [False, True, False]
-
-
-class Faulty(Sound, FusedDivergence):
-    """The plain kernels, with `fault(kernels, comparison)` applied."""
-
-    def __init__(self, name, fault):
-        super().__init__(name)
-        self.fault = fault
-
-    def divergence_kernels(self, comparison):
-        kernels = PlainKernels(comparison)
-        self.fault(kernels, comparison)
-        return kernels
-
-
-def subtracts_the_sums(kernels, _):
-    def measure(*pieces, sound=kernels.measure):
-        gaps = sound(*pieces)
-        gaps[:, 4] = gaps[:, 3] - gaps[:, 2]
-        return gaps
-
-    kernels.measure = measure
-
-
-def keeps_no_bias(kernels, _):
-    def multiply(model, piece, sound=kernels._raw):
-        if not hasattr(piece, "bias"):
-            return sound(model, piece)
-        sound(model, piece._replace(bias=None))
-        return sound(model, piece._replace(keep=None))
-
-    kernels._raw = multiply
-
-
-def ignores_the_teachers_softcap(kernels, comparison):
-    kernels.comparison = comparison._replace(teacher=comparison.teacher._replace(softcap=0.0))
-
-
-@pytest.mark.parametrize(
-    ("fault", "quantity"),
-    [
-        (subtracts_the_sums, "close models' divergence"),
-        (keeps_no_bias, "the jsd divergence's gradient"),
-    ],
-)
-def test_the_check_finds_a_planted_fault(fault, quantity):
-    backend = Faulty("triton", fault)
-    findings = comparison.compare(backend, CPU, torch.bfloat16, "divergence", thorough=True)
-    assert quantity in {finding.quantity for finding in findings if not finding.passed}
-
-
-def test_first_use_checks_the_callers_own_two_heads(install):  # noqa: F811
-    install(lambda name: Faulty(name, ignores_the_teachers_softcap))
-    hidden, weight, labels = torch.randn(3, 8), torch.randn(9, 8), torch.arange(3)
-    student = fa.LazyLogits(hidden, weight)
-    fa.token_divergence(student, labels, student)
-    with pytest.warns(RuntimeWarning, match="triton backend.*forward_kl divergence"):
-        found = fa.token_divergence(student, labels, fa.LazyLogits(hidden, weight, softcap=2.0))
-    assert (found > 0).all()

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import fastalign as fa
 from fastalign.backends import gpu, registry
+from tests.backends import faulty
 from tests.backends.faulty import DoesNotCompile, RoundsItsLogits, Sound, WrongFor, WrongGradient
 
 CPU = torch.device("cpu")
@@ -95,6 +96,16 @@ def test_the_check_takes_the_callers_own_head_on_several_chunks(install, kind):
     score(24, False, False)
     with pytest.warns(RuntimeWarning, match="triton backend.*the head's gradient"):
         score(*kind)
+
+
+def test_first_use_checks_the_callers_own_two_heads(install):
+    install(lambda name: faulty.FaultyDivergence(name, faulty.ignores_the_teachers_softcap))
+    hidden, weight, labels = torch.randn(3, 8), torch.randn(9, 8), torch.arange(3)
+    student = fa.LazyLogits(hidden, weight)
+    fa.token_divergence(student, labels, student)
+    with pytest.warns(RuntimeWarning, match="triton backend.*forward_kl divergence"):
+        found = fa.token_divergence(student, labels, fa.LazyLogits(hidden, weight, softcap=2.0))
+    assert (found > 0).all()
 
 
 def test_a_named_backend_is_neither_checked_nor_replaced(install):

@@ -1,3 +1,4 @@
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -6,16 +7,11 @@ import torch
 from fastalign.backends import registry
 from fastalign.backends.preference_epilogue import PreferenceEpilogue
 from fastalign.backends.verify import comparison
-from tests.backends.faulty import (
-    IgnoresFactors,
-    LosesLastColumn,
-    MisreadsTargetLogits,
-    RoundsItsLogits,
-    WrongGradient,
-)
+from tests.backends import faulty
 from tests.suite.cases import DTYPES, name_of
 
 CPU = torch.device("cpu")
+FAULTY = partial(faulty.FaultyDivergence, "triton")
 
 
 def failures(backend, part, device=CPU, dtype=torch.bfloat16):
@@ -31,15 +27,17 @@ def test_every_backend_passes(target, part, dtype):
 
 
 @pytest.mark.parametrize(
-    ("faulty", "part", "quantity"),
+    ("backend", "part", "quantity"),
     [
-        (WrongGradient, "logits", "the logits' gradient"),
-        (LosesLastColumn, "logits", "the logits' gradient"),
-        (RoundsItsLogits, "head", "the log-probs from hidden states"),
+        (faulty.WrongGradient("triton"), "logits", "the logits' gradient"),
+        (faulty.LosesLastColumn("triton"), "logits", "the logits' gradient"),
+        (faulty.RoundsItsLogits("triton"), "head", "the log-probs from hidden states"),
+        (FAULTY(faulty.subtracts_the_sums), "divergence", "close models' divergence"),
+        (FAULTY(faulty.keeps_no_bias), "divergence", "the jsd divergence's gradient"),
     ],
 )
-def test_a_planted_fault_is_found_in_its_own_part(faulty, part, quantity):
-    found = {each: failures(faulty("triton"), each) for each in comparison.PARTS}
+def test_a_planted_fault_is_found_in_its_own_part(backend, part, quantity):
+    found = {each: failures(backend, each) for each in comparison.PARTS}
     assert quantity in found.pop(part)
     assert not any(found.values())
 
@@ -47,9 +45,9 @@ def test_a_planted_fault_is_found_in_its_own_part(faulty, part, quantity):
 @pytest.mark.parametrize(
     ("backend", "quantity"),
     [
-        (IgnoresFactors("triton"), "a shortlist's gradient"),
-        (MisreadsTargetLogits("triton", 0.01), "a shortlist's squares"),
-        (MisreadsTargetLogits("triton", -0.01), "a shortlist's squares"),
+        (faulty.IgnoresFactors("triton"), "a shortlist's gradient"),
+        (faulty.MisreadsTargetLogits("triton", 0.01), "a shortlist's squares"),
+        (faulty.MisreadsTargetLogits("triton", -0.01), "a shortlist's squares"),
     ],
     ids=["no_factors", "understated", "overstated"],
 )

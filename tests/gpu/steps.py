@@ -1,12 +1,13 @@
 """One training step of each fused kind, as a function of a case's tensors."""
 
-from dataclasses import replace
+from functools import partial
 
 import torch
 
 import fastalign as fa
 from tests.backends.tensor_cores import logprob_bound
 from tests.suite.cases import assert_gradients, build, peaked
+from tests.suite.divergences import KINDS, Distilled, models
 
 
 def make_case(target, form):
@@ -36,7 +37,14 @@ def is_reshape(case):
     return fa.is_reshape_loss(case.source(), case.labels, -old[:, 0], **options, **case.common)
 
 
-LOSSES = (dpo, grpo, is_reshape)
+def divergence(case, kind):
+    halved = case.map(lambda x: x / 2).source()
+    found = fa.token_divergence(case.source(), case.labels, halved, kind=kind, **case.common)
+    return found.sum(), {}
+
+
+DIVERGENCES = [partial(divergence, kind=kind) for kind in KINDS]
+LOSSES = (dpo, grpo, is_reshape, *DIVERGENCES)
 
 
 def step(loss_of, case):
@@ -47,18 +55,16 @@ def step(loss_of, case):
 
 def assert_as_float64(case):
     """Like the suite's comparison, but on the GPU, where this much float64 takes no time."""
-    tensors = tuple(x.detach().double().requires_grad_(x.requires_grad) for x in case.tensors)
-    exact = replace(case, tensors=tensors)
-    upstream = torch.randn(case.labels.shape)
-    found, wanted = case.stats(), exact.naive()
-    on_tensor_cores = len(tensors) > 1 and tensors[0].is_cuda
-    limit = logprob_bound(*tensors[:2]) if on_tensor_cores else 1e-4
-    for name in ("logprobs", "entropy"):
+    exact, upstream = case.map(torch.Tensor.double), torch.randn(case.labels.shape)
+    if isinstance(case, Distilled):
+        found, names = fa.TokenStats(case.logprobs()), ["logprobs"]
+    else:
+        found, names = case.stats(), ["logprobs", "entropy"]
+    wanted, limit = exact.naive(), 1e-4
+    if len(case.tensors) > 1 and case.labels.is_cuda:  # on tensor cores
+        limit = sum(logprob_bound(*model.tensors[:2]) for model in models(exact))
+    for name in names:
         value = getattr(found, name).double()
         torch.testing.assert_close(value, getattr(wanted, name), rtol=0, atol=limit)
     gradients = [gradient.cpu() for gradient in exact.gradients(wanted.logprobs, upstream)]
     assert_gradients(case.gradients(found.logprobs, upstream), gradients)
-
-
-def assert_same_bits(found, expected):
-    torch.testing.assert_close(found, expected, rtol=0, atol=0, check_device=False)

@@ -6,8 +6,15 @@ import pytest
 import torch
 
 import fastalign as fa
-from tests.gpu.steps import assert_as_float64, assert_same_bits
-from tests.suite.cases import FORMS, Case, assert_gradients, assert_values, relative_error
+from tests.gpu.steps import assert_as_float64
+from tests.suite.cases import (
+    FORMS,
+    Case,
+    assert_gradients,
+    assert_same_bits,
+    assert_values,
+    relative_error,
+)
 
 REHEARSES = True
 
@@ -63,8 +70,7 @@ def test_the_shortlist(gpu, size, frozen):
     noisy, upstream = replace(case, head={"grad_noise": noise}), torch.randn(case.labels.shape)
     logprobs = noisy.logprobs()
     assert_same_bits(logprobs, case.logprobs())
-    exact = case.exact()
-    wanted = exact.gradients(exact.naive().logprobs, upstream)
+    wanted = case.exact_gradients(upstream)
 
     sums = [torch.zeros_like(leaf, dtype=torch.float32) for leaf in case.leaves]
     for seed in range(draws):

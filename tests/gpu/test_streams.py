@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.gpu.steps import LOSSES, assert_same_bits, dpo, make_case, step
-from tests.suite.cases import FORMS
+from tests.gpu.steps import DIVERGENCES, LOSSES, dpo, make_case, step
+from tests.suite.cases import FORMS, assert_same_bits
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -60,15 +60,18 @@ def test_a_step_from_logits_replays_in_a_graph(gpu, loss, backend):
     assert_same_bits(found, expected)
 
 
-@pytest.mark.parametrize(("form", "allowed"), [("logits", 0), ("head", 2), ("frozen", 2)])
-def test_syncs(gpu, form, allowed):
+@pytest.mark.parametrize(
+    ("form", "loss", "allowed"),
+    [("head", dpo, 2), ("frozen", dpo, 2), *(("logits", x, 0) for x in (dpo, *DIVERGENCES))],
+)
+def test_syncs(gpu, form, loss, allowed):
     case = make_case(gpu, form)
-    step(dpo, case)
+    step(loss, case)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         torch.cuda.set_sync_debug_mode("warn" if allowed else "error")
         try:
-            step(dpo, case)
+            step(loss, case)
         finally:
             torch.cuda.set_sync_debug_mode("default")
     assert sum("called a synchronizing" in str(each.message) for each in caught) <= allowed

@@ -110,3 +110,11 @@ def test_a_lazily_negated_view_is_read_as_its_values():
 def test_any_leading_dimensions_and_integer_type(shape, dtype):
     logits, labels = torch.randn(*shape, 200), torch.full(shape, 156, dtype=dtype)  # −100 mod 256
     torch.testing.assert_close(fa.token_logprobs(logits, labels), logits.log_softmax(-1)[..., 156])
+
+
+@pytest.mark.parametrize("call", [fa.token_logprobs, fa.sft_loss])
+def test_too_many_positions_are_refused_before_anything_is_allocated(call, monkeypatch):
+    labels = torch.zeros(1, dtype=torch.int8).expand(2**31)
+    monkeypatch.setattr(torch.Tensor, "long", lambda _: pytest.fail("the labels were copied"))
+    with pytest.raises(ValueError, match="2147483648 positions; the limit"):
+        call(torch.zeros(1, 2).expand(2**31, 2), labels)

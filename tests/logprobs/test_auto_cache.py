@@ -10,6 +10,7 @@ from fastalign.logprobs import free_memory
 from fastalign.logprobs.backward import gradient_buffer
 from tests.logprobs.test_matmul_counts import VOCABULARY, rows  # noqa: F401
 from tests.suite.cases import assert_gradients, build, peaked
+from tests.suite.divergences import draw
 from tests.targets import Target
 
 TOKENS, HIDDEN_SIZE = 80, 16
@@ -47,6 +48,24 @@ def test_backward_drops_the_cache_when_its_own_memory_runs_out(monkeypatch):
     calls = iter([mock.Mock(side_effect=MemoryError), new])
     monkeypatch.setattr(TorchChunkKernels, "new_hidden_grad", lambda self: next(calls)(self))
     step(monkeypatch, 2**40)
+
+
+@pytest.mark.parametrize("failing", range(1, 6))
+def test_a_divergence_carries_on_with_a_smaller_cache(monkeypatch, failing):
+    """Each large allocation of forward and backward fails in turn."""
+    case = draw(Target("torch", "torch"), "head-forward_kl", (110,), 16, 3000, cache_bytes="auto")
+    calls = []
+
+    def empty_large(self, shape, like):
+        calls.append(shape)
+        if len(calls) == failing:
+            raise RuntimeError("can't allocate memory")
+        return like.new_empty(shape)
+
+    monkeypatch.setattr(gradient_buffer, "free_bytes", lambda _: 4 * 48 * 3000 * 4)
+    monkeypatch.setattr(TorchBackend, "empty_large", empty_large)
+    assert_gradients(case.gradients(case.logprobs()), case.exact_gradients())
+    assert len(calls) > failing
 
 
 def test_other_errors_are_not_swallowed(monkeypatch):

@@ -100,3 +100,15 @@ def test_offloading_says_that_backward_is_exact(inputs):
 def test_a_cache_would_go_unused(inputs):
     with pytest.warns(UserWarning, match="cache_bytes has no effect"):
         fa.LazyLogits(*inputs[0], grad_noise=0.01, cache_bytes="auto")
+
+
+def test_each_call_has_its_own_kept_share():
+    hidden, weight, labels, bias = text_like()
+    peaked_model = fa.LazyLogits(hidden.requires_grad_(), weight, bias, grad_noise=0.05)
+    loss, metrics = fa.sft_loss(peaked_model, labels)
+    flat = fa.token_stats(fa.LazyLogits(hidden, weight / 100, grad_noise=0.01), labels, outputs=())
+    assert metrics["kept_share"].isnan()
+    (loss + flat.logprobs.sum()).backward()
+    assert 0 < metrics["kept_share"] < 0.7
+    assert flat.kept_share == 1
+    assert "kept_share" not in fa.sft_loss(fa.LazyLogits(hidden, weight), labels).metrics

@@ -3,7 +3,6 @@
 import contextlib
 import importlib.util
 import sys
-import traceback
 from unittest import mock
 
 import pytest
@@ -107,22 +106,3 @@ def test_a_step_starts_few_operations(where, start, live):
     most_operations, most_launches = BOUNDS[start, live][where]
     assert 0 < len(operations) <= most_operations + SLACK, operations
     assert 0 < launches <= most_launches
-
-
-@pytest.mark.parametrize("start", ["logits", "hidden"])
-def test_dpo_loss_reaches_a_kernel_within_seven_frames(start):
-    step, depths = prepare(start, torch.full((2, 4), 3), "cpu"), []
-    step()
-
-    def note(frame, event, function):
-        if event == "c_call" and function.__name__ in ("logits_forward", "forward"):
-            names = [f.f_globals["__name__"] for f, _ in traceback.walk_stack(frame)]
-            depths.append(sum(name.startswith("fastalign") for name in names))
-
-    sys.setprofile(note)
-    try:
-        step()
-    finally:
-        sys.setprofile(None)
-    assert len(depths) == 2  # the reference and the policy
-    assert max(depths) <= 7

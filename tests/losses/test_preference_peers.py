@@ -16,6 +16,8 @@ TRL_TYPES = [*TYPES_OF_A_DIFFERENCE, *TYPES_OF_EACH_SIDE, "aot", "aot_unpaired",
 LIGER_TYPES = ["sigmoid", "hinge", "exo_pair", "robust", "discopop", *TYPES_OF_EACH_SIDE]
 # Both peers ignore the smoothing of "sigmoid", so that one is compared through CPO.
 SMOOTHED = ("exo_pair", "robust", "udpo", "aot", "aot_unpaired")
+BETAS = torch.tensor([0.1, 0.5, 0.2, 0.9])
+EXTENSIONS = {"ld_alpha": 0.5, "use_weighting": True, "f_divergence_type": "js_divergence"}
 
 
 @pytest.fixture
@@ -109,7 +111,35 @@ def trl_inputs(data):
     return {"input_ids": data.ids, **masks}
 
 
-def assert_as_trl_dpo(data, types, **options):
+DPO_CALLS = [
+    *(([kind], {}) for kind in TRL_TYPES),
+    *(
+        ([kind], {"f_divergence_type": divergence, "beta": 0.05})
+        for kind in TYPES_OF_A_DIFFERENCE
+        for divergence in ("forward_kl", "js_divergence", "alpha_divergence")
+    ),
+    *(
+        (["sigmoid"], {"f_divergence_type": "alpha_divergence", "f_alpha_divergence_coef": alpha})
+        for alpha in (-0.5, 0.9, 1.0, 1.5)
+    ),
+    *(
+        ([kind], {"ld_alpha": x})
+        for kind in ("sigmoid", "ipo", "aot", "nca_pair")
+        for x in (0.0, 0.4)
+    ),
+    *(([kind], {"use_weighting": True}) for kind in ("sigmoid", "sppo_hard", "sft")),
+    *(([kind], {"beta": BETAS}) for kind in (*TYPES_OF_A_DIFFERENCE, *TYPES_OF_EACH_SIDE)),
+    (["sigmoid", "bco_pair", "sft"], {"loss_weights": [0.8, 0.2, 1.5]}),
+    (["hinge"], {"loss_weights": [0.25]}),
+    (
+        ["discopop", "udpo", "sft"],
+        {"loss_weights": [0.5, 2.0, 0.1], "discopop_tau": 1.7, **EXTENSIONS},
+    ),
+]
+
+
+@pytest.mark.parametrize(("types", "options"), DPO_CALLS, ids=str)
+def test_trl_dpo(data, types, options):
     options = {"beta": 0.3, "label_smoothing": 0.15 * any(t in SMOOTHED for t in types), **options}
     settings = {
         "loss_weights": [1.0] * len(types),
@@ -131,53 +161,6 @@ def assert_as_trl_dpo(data, types, **options):
         data.policy, data.labels, data.reference, loss_type=types, shift=True, **options
     )
     assert_same(data, ours, loss, logged(theirs), PAIR_METRICS)
-
-
-@pytest.mark.parametrize("kind", TRL_TYPES)
-def test_trl_dpo_types(data, kind):
-    assert_as_trl_dpo(data, [kind])
-
-
-@pytest.mark.parametrize("kind", TYPES_OF_A_DIFFERENCE)
-@pytest.mark.parametrize("divergence", ["forward_kl", "js_divergence", "alpha_divergence"])
-def test_trl_f_divergences(data, kind, divergence):
-    assert_as_trl_dpo(data, [kind], f_divergence_type=divergence, beta=0.05)
-
-
-@pytest.mark.parametrize("alpha", [-0.5, 0.9, 1.0, 1.5])
-def test_trl_alpha_divergence(data, alpha):
-    options = {"f_divergence_type": "alpha_divergence", "f_alpha_divergence_coef": alpha}
-    assert_as_trl_dpo(data, ["sigmoid"], **options)
-
-
-@pytest.mark.parametrize("kind", ["sigmoid", "ipo", "aot", "nca_pair"])
-@pytest.mark.parametrize("alpha", [0.0, 0.4])
-def test_trl_ld_dpo(data, kind, alpha):
-    assert_as_trl_dpo(data, [kind], ld_alpha=alpha)
-
-
-@pytest.mark.parametrize("kind", ["sigmoid", "sppo_hard", "sft"])
-def test_trl_wpo(data, kind):
-    assert_as_trl_dpo(data, [kind], use_weighting=True)
-
-
-def test_trl_mixes(data):
-    assert_as_trl_dpo(data, ["sigmoid", "bco_pair", "sft"], loss_weights=[0.8, 0.2, 1.5])
-
-
-def test_trl_one_weighted_type(data):
-    assert_as_trl_dpo(data, ["hinge"], loss_weights=[0.25])
-
-
-def test_trl_everything_at_once(data):
-    options = {"ld_alpha": 0.5, "use_weighting": True, "f_divergence_type": "js_divergence"}
-    types, weights = ["discopop", "udpo", "sft"], [0.5, 2.0, 0.1]
-    assert_as_trl_dpo(data, types, loss_weights=weights, discopop_tau=1.7, **options)
-
-
-@pytest.mark.parametrize("kind", [*TYPES_OF_A_DIFFERENCE, *TYPES_OF_EACH_SIDE])
-def test_trl_formulas_with_a_beta_for_each_pair(data, kind):
-    assert_as_trl_dpo(data, [kind], beta=torch.tensor([0.1, 0.5, 0.2, 0.9]))
 
 
 @pytest.mark.parametrize(("kind", "offset"), [("kto", 3), ("kto", -3), ("apo_zero_unpaired", None)])

@@ -8,10 +8,7 @@ import torch
 from torch.testing import assert_close
 
 import fastalign as fa
-from fastalign.backends.torch import TorchBackend
-from fastalign.logprobs.backward import gradient_buffer
-from tests.suite.cases import assert_gradients, peaked
-from tests.suite.test_shortlist import text_like
+from tests.suite.cases import peaked
 
 
 def step(weight, how):
@@ -133,52 +130,3 @@ def test_added_tokens_are_not_taken_for_padding(lazy, larger):
     if larger == "student":
         with pytest.raises(ValueError, match="not padding: the label 84 is one of them"):
             loss(0.0, labels.index_fill(1, torch.tensor(0), 84))
-
-
-@pytest.mark.parametrize("failing", range(1, 6))
-def test_a_divergence_carries_on_with_a_smaller_cache(monkeypatch, failing):
-    """Each large allocation of forward and backward fails in turn."""
-    hidden, weight, labels = peaked((80,), 16, 3000, live=1)
-    leaves, teacher = (
-        (hidden.requires_grad_(), weight.requires_grad_()),
-        fa.LazyLogits(hidden.detach() / 2, weight.detach()),
-    )
-
-    def gradients(**options):
-        loss, _ = fa.distill_loss(
-            fa.LazyLogits(*leaves, **options), labels, teacher, backend="torch"
-        )
-        return torch.autograd.grad(loss, leaves)
-
-    wanted, calls = [x.double() for x in gradients()], []
-
-    def empty_large(self, shape, like):
-        calls.append(shape)
-        if len(calls) == failing:
-            raise RuntimeError("can't allocate memory")
-        return like.new_empty(shape)
-
-    monkeypatch.setattr(gradient_buffer, "free_bytes", lambda _: 4 * 48 * 3000 * 4)
-    monkeypatch.setattr(TorchBackend, "empty_large", empty_large)
-    assert_gradients(gradients(cache_bytes="auto"), wanted)
-    assert len(calls) > failing
-
-
-def test_each_call_has_its_own_kept_share():
-    hidden, weight, labels, bias = text_like()
-    peaked_model = fa.LazyLogits(hidden.requires_grad_(), weight, bias, grad_noise=0.05)
-    loss, metrics = fa.sft_loss(peaked_model, labels)
-    flat = fa.token_stats(fa.LazyLogits(hidden, weight / 100, grad_noise=0.01), labels, outputs=())
-    assert metrics["kept_share"].isnan()
-    (loss + flat.logprobs.sum()).backward()
-    assert 0 < metrics["kept_share"] < 0.7
-    assert flat.kept_share == 1
-    assert "kept_share" not in fa.sft_loss(fa.LazyLogits(hidden, weight), labels).metrics
-
-
-@pytest.mark.parametrize("call", [fa.token_logprobs, fa.sft_loss])
-def test_too_many_positions_are_refused_before_anything_is_allocated(call, monkeypatch):
-    labels = torch.zeros(1, dtype=torch.int8).expand(2**31)
-    monkeypatch.setattr(torch.Tensor, "long", lambda _: pytest.fail("the labels were copied"))
-    with pytest.raises(ValueError, match="2147483648 positions; the limit"):
-        call(torch.zeros(1, 2).expand(2**31, 2), labels)

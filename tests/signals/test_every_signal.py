@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from benchmarks.meters import PeakMemory
 from fastalign import signals
+from tests.budget import LONG
 
 #: Calls on `[B, T]` values and a mask.
 MASKED = {
@@ -92,6 +93,8 @@ SCHEDULED = {
 @pytest.mark.parametrize("name", SCHEDULED)
 def test_a_scheduled_number_keeps_one_graph(name):
     signal, values, mask = SCHEDULED[name], torch.randn(2, 5), torch.rand(2, 5) < 0.8
+    for tensor in () if LONG else (values, mask):  # Symbolic shapes take most of the time.
+        torch._dynamo.mark_static(tensor)
     torch.compiler.reset()
     compiled = torch.compile(signal, fullgraph=True, dynamic=True, backend="aot_eager")
     for step, number in enumerate((0.31, 0.93, 0.5, 0.2, 0.77)):

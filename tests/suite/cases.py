@@ -183,3 +183,9 @@ def results(case):
     """The log-probs, and their gradients."""
     logprobs = case.logprobs()
     return logprobs, *case.gradients(logprobs)
+
+
+def logits_case(target, logits, labels, **common):
+    """A case that reads `logits` where they lie."""
+    labels = torch.as_tensor(labels, device=target.device)
+    return Case((logits.requires_grad_(),), labels, common={"backend": target.backend, **common})

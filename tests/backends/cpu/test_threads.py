@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from fastalign.backends.cpu import divergence, linear
-from tests.suite.cases import FORMS, assert_matches_float64, build, name_of, peaked
+from tests.suite.cases import FORMS, assert_matches_float64, build, name_of, peaked, results
 from tests.suite.divergences import related
 from tests.targets import Target
 
@@ -21,11 +21,6 @@ def set_threads():
     before = torch.get_num_threads()
     yield torch.set_num_threads
     torch.set_num_threads(before)
-
-
-def results(case):
-    logprobs = case.logprobs()
-    return logprobs, *case.gradients(logprobs)
 
 
 @pytest.mark.parametrize("form", FORMS)

@@ -94,12 +94,6 @@ def host_extension(sanitizer=None):
     return _gxx("_cuda.so", "-shared", *flags, _module_object(), _scheduler(), *objects)
 
 
-def host_program(source, sanitizer):
-    """An executable from a `.cu` file that has a `main`."""
-    objects = (host_object(source, sanitizer), _scheduler())
-    return _gxx(source.stem, SANITIZERS[sanitizer][0], *objects)
-
-
 @functools.cache
 def nvcc_objects():
     """What `setup.py` gets: the object files, and the arguments that link them."""

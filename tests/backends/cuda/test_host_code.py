@@ -110,20 +110,13 @@ def fake(*shape, dtype=torch.bfloat16):
 
 
 @pytest.mark.parametrize("shape", [(8, 2048, 50_257), (2, 40_000, 262_144)], ids=str)
-def test_dpo_from_logits_takes_four_launches_and_no_sync(record, shape):
+def test_from_logits_dpo_takes_four_launches_grpo_three_and_neither_a_sync(record, shape):
     labels = fake(*shape[:2], dtype=torch.long)
-    loss, _ = fa.dpo_loss(fake(*shape), labels, fake(*shape), shift=True, backend="cuda")
-    assert launches() == 3
-    loss.backward()
-    assert (launches(), record.syncs) == (1, 0)
-
-
-def test_grpo_from_logits_takes_three_launches_and_no_sync(record):
-    labels, advantages = fake(8, 512, dtype=torch.long), fake(8, dtype=torch.float32).detach()
-    loss, _ = fa.grpo_loss(fake(8, 512, 151_936), labels, advantages, backend="cuda")
-    assert launches() == 2
-    loss.backward()
-    assert (launches(), record.syncs) == (1, 0)
+    for call, other, forward in ((fa.dpo_loss, fake(*shape), 3), (fa.grpo_loss, fake(shape[0]), 2)):
+        loss, _ = call(fake(*shape), labels, other, shift=True, backend="cuda")
+        assert launches() == forward
+        loss.backward()
+        assert (launches(), record.syncs) == (1, 0)
 
 
 @pytest.mark.parametrize(

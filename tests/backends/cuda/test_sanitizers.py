@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.backends.cpu.long_run import library
 from tests.backends.cuda import builds
 
 pytestmark = builds.needs_nvcc
@@ -34,10 +35,6 @@ def run(*command):
     return subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
 
 
-def library(name):
-    return subprocess.check_output(["g++", f"-print-file-name={name}"], text=True).strip()
-
-
 @pytest.mark.parametrize("sanitizer", builds.SANITIZERS)
 def test_the_suite_is_clean(sanitizer):
     builds.host_extension(sanitizer)
@@ -52,22 +49,3 @@ def test_the_suite_is_clean(sanitizer):
     assert done.returncode == 0, f"{done.stdout[-4000:]}\n{done.stderr[:8000]}"
     assert " passed" in done.stdout
     assert " skipped" not in done.stdout
-
-
-@pytest.mark.parametrize(
-    ("sanitizer", "fault", "report"),
-    [
-        ("address", "none", None),
-        ("address", "stray", "heap-buffer-overflow"),
-        ("address", "misaligned", "misaligned address"),
-        ("address", "divergent_barrier", "never reach a barrier"),
-        ("thread", "none", None),
-        ("thread", "missing_barrier", "data race"),
-        ("thread", "shuffle_as_barrier", "data race"),
-        ("thread", "overlapping_blocks", "data race"),
-    ],
-)
-def test_a_planted_fault_is_caught(sanitizer, fault, report):
-    done = run(builds.host_program(builds.HOST / "planted_faults.cu", sanitizer), fault)
-    assert (done.returncode == 0) == (report is None), done.stderr
-    assert (report or "") in done.stderr

@@ -10,10 +10,12 @@ import torch
 
 import fastalign as fa
 from fastalign.backends import registry
+from fastalign.backends.divergence import RESULT_ROWS, Comparison, Kind, Model, Product, Stored
 from fastalign.backends.interface import GradOutputs, Logits, Stats
 from fastalign.backends.triton.tiles import tiling_for
 from tests.backends.triton.stand_in import (
     ARCHITECTURES,
+    measure_two_heads,
     on_card,
     resources,
     stand_in_card,
@@ -157,3 +159,41 @@ def test_float32_takes_one_tf32_product_only_where_that_is_allowed(record):
     with tf32_allowed():
         one = head_launches(record, "wide")
     assert all(0 < count(TF32, x) != count(TF32, y) for x, y in zip(one, three, strict=True))
+
+
+def test_two_heads_are_measured_in_one_kernel(record, architecture):
+    measure_two_heads(5001, 32_768)
+    measure_two_heads(1, 17)
+    tiles, *_ = distinct(record)
+    assert tiles.kernel.asm["ttir"].count("tt.dot") == 2
+    assert count(TENSOR_CORES[architecture], tiles)
+    assert count(WIDE_LOAD, tiles)
+    assert tiles.kernel.metadata.shared <= ARCHITECTURES[architecture][1]
+
+
+def test_the_jsd_with_biases_and_softcaps_does_not_spill(record):
+    """These variants need the most registers."""
+    tokens, columns, sizes, wide = 5001, 8192, (896, 4096), {"dtype": torch.float32}
+    models = [Model(on_card(tokens, size), softcap=30.0) for size in sizes]
+    pieces = [Product(on_card(columns, size), on_card(columns, **wide)) for size in sizes]
+    comparison = Comparison(*models, on_card(tokens, **wide), Kind.JSD, 0.5)
+    kernels = registry.load("triton").divergence_kernels(comparison)
+    found, out = on_card(RESULT_ROWS, tokens, **wide), Stored(on_card(columns, 5008).T)
+    kernels.finish(kernels.add_gaps([pieces]), kernels.add_mixtures([pieces], found[2:]), found)
+    kernels.gradient(*pieces, found[2:], out)
+    assert len(distinct(record)) == 6
+
+
+@pytest.mark.parametrize("architecture", ["sm_90"])
+def test_a_divergence_of_logits_takes_four_launches_and_no_sync(record):
+    for vocabulary in (50_257, 262_144):
+        record.clear()
+        student, teacher = (on_card(2, 2049, vocabulary, trains=x) for x in (True, False))
+        labels = on_card(2, 2049, dtype=torch.long)
+        found = fa.token_divergence(student, labels, teacher, shift=True, backend="triton")
+        found.sum().backward()
+        assert record.names == [f"{x}divergence_kernel" for x in ("", "fold_", "finish_", "")]
+        assert not record.answers
+    measure, _, _, gradient = distinct(record)
+    assert count(WIDE_LOAD, measure) >= 8
+    assert count(WIDE_STORE, gradient) >= 4

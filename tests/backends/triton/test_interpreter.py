@@ -11,13 +11,12 @@ from tests.backends.triton.targets import INTERPRETER
 
 ROOT = Path(__file__).parents[3]
 PARTS = {
-    "suite": ["tests/suite", "-k", INTERPRETER],
+    "suite": ["tests/suite"],
     "others": [
         "tests/backends/triton/test_kernels.py",
         "tests/backends/test_verify.py",
         "tests/backends/test_divergence_kernels.py",
         "tests/examples/test_simple_dpo.py",
-        *("-k", f"{INTERPRETER} or test_kernels.py"),
     ],
 }
 
@@ -28,7 +27,7 @@ def test_in_the_interpreter(part):
     environment = {**os.environ, "TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
     environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     result = subprocess.run(
-        [*command, *PARTS[part], "--target", INTERPRETER],
+        [*command, *PARTS[part], "--target", INTERPRETER, "-k", INTERPRETER],
         cwd=ROOT,
         env={**environment, "PYTEST_ADDOPTS": ""},
         capture_output=True,

@@ -47,10 +47,8 @@ def _logits(head_pass: HeadPass, ids: Tensor) -> Tensor:
 def gradients_at(head_pass: HeadPass, at_ids: IdGrads, needs: NeedsInputGrad) -> Gradients:
     """From the gradients of `logits_at` alone."""
     weight, adapter, hidden = head_pass.weight, head_pass.adapter, head_pass.rows.hidden
-    kernels, (factor, slope) = (
-        sparse_kernels(head_pass.backend),
-        chain_rule(head_pass.rows, at_ids.logits),
-    )
+    kernels = sparse_kernels(head_pass.backend)
+    factor, slope = chain_rule(head_pass.rows, at_ids.logits)
     ids = _own(head_pass, at_ids.ids).masked_fill_(at_ids.grads == 0, -1)
     weights = (at_ids.grads * factor * slope).masked_fill_(ids < 0, 0).contiguous()
     rows_grad = weight_grad = bias_grad = None

@@ -160,10 +160,8 @@ class HeadPass:
         backend, kernels, weight = self.backend, self.kernels, self.weight
         factors, proportional = None, proportional and self.rows.hidden.dtype != torch.float16
         if cache is not None and proportional and isinstance(kernels, BlasChunkKernels):
-            coefficients, factors = (
-                kernels.absorb_factors(coefficients, cache.anchors),
-                kernels.factors,
-            )
+            coefficients = kernels.absorb_factors(coefficients, cache.anchors)
+            factors = kernels.factors
             for start, values in cache.stretches:
                 kernels.write_targets(start, values, coefficients[Coefficient.TARGET])
         rows_sum = (

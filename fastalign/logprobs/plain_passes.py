@@ -113,10 +113,8 @@ def logsumexp_outside(
     head: Head, labels: Labels, shift: int, ids: Tensor, wanted: Tensor
 ) -> _Outside:
     """`log_sum_outside`, as an operator takes it."""
-    shard, total = (
-        sharding.locate(head, labels.targets, shift, checks=False),
-        _nothing_outside(head, labels).log_sum,
-    )
+    shard = sharding.locate(head, labels.targets, shift, checks=False)
+    total = _nothing_outside(head, labels).log_sum
     for positions, start, z in _logits(head, labels, shift, wanted):
         own = ids[positions]
         write_entries(z, start, Entries(own, z.new_full(own.shape, -torch.inf)))

@@ -121,10 +121,8 @@ def _from_top_k(
         )
         logprobs = scores.logprobs
     else:
-        classes, head = (
-            read_classes(teacher, targets, bool(targets.shift), temperature),
-            read_source("student", student, targets),
-        )
+        classes = read_classes(teacher, targets, bool(targets.shift), temperature)
+        head = read_source("student", student, targets)
         # The NLL needs the vocabulary's normalizer. At temperature 1, one pass serves both terms.
         shares = needs_nll and not batch.has_temperature
         scores = score_student(head, classes, targets, options.tail, nll=shares)

@@ -9,8 +9,7 @@ import re
 #: Whether every sweep runs whole, and at its full size. Child processes inherit the variable.
 LONG = os.environ.get("LONG_TESTS") == "1"
 
-_SANITIZED = "cuda-host-address"
-_SLOW = f"(triton-interpreter|{_SANITIZED})"
+_SLOW = "(triton-interpreter|cuda-host-address)"
 
 _LONG_ONLY = (
     # Left: every kernel for sm_90, and a plain head for the other GPUs.
@@ -20,40 +19,40 @@ _LONG_ONLY = (
     r"test_compilation.py::test_(every_variant|float32).*\[gfx942",
     # Left: every variant of sm_90's three half-precision tiles, and a plain float32 head.
     r"test_compilation.py::test_every_variant.*\[sm_90-(deep-|shallow-|heavy-|wide)",
-    # Left: two plain heads for sm_90 and gfx942.
+    # Left: a divergence of two plain heads for sm_90 and gfx942.
     r"test_compilation.py::test_the_jsd",
-    # Left: the oldest GPU and sm_90, which are what `builds.nvcc_objects` then compiles for.
-    r"test_build.py::TestMachineCode::.*\[(sm_80|sm_100)",
+    # Left: sm_90, which is all that `builds.nvcc_objects` then compiles for.
+    r"test_build.py::TestMachineCode::.*\[(?!sm_90)",
     # The draw is plain PyTorch. Other tests check each instruction set's share in it exactly.
     r"test_shortlist.py::test_the_(mean_of_many_draws|error_keeps_its_bound).*\[cpu-(avx|neon)",
     # Left: another size, form or type of the same test.
     rf"test_faults.py::test_only_the_target_is_finite\[({_SLOW}|cuda-host)-.*100000",
     rf"test_long_sums.py::test_a_million_columns\[{_SLOW}-(peak-logits|ramp-head|peak-frozen)",
     rf"test_shortlist.py::test_where_a_shortlist_does_not_serve.*\[{_SLOW}-.*frozen",
-    rf"test_epilogues.py::test_random_calls\[{_SANITIZED}-[3-5]\d\]",
+    r"test_epilogues.py::test_random_calls\[cuda-host-address-[3-5]\d\]",
     r"test_verify.py::test_every_backend_passes\[triton-interpreter-.*-float(16|32)",
     rf"test_divergence.py::test_what_forward_keeps.*\[{_SLOW}-reverse_kl",
     rf"test_faults.py::test_sums_over_many_sequences.*\[{_SLOW}-head",
     rf"::test_(several_chunks|more_tokens_than_the_cache|tokens_without_a).*\[{_SLOW}-float32",
-    rf"test_kernels.py::test_caches_of_every_alignment\[{_SANITIZED}-.*-float16",
-    # Left: the same tests under ASan, and with their threads in changing orders.
-    r"test_the_suite_is_clean\[thread",
+    r"test_kernels.py::test_caches_of_every_alignment\[cuda-host-address-.*-float16",
     rf"test_autograd.py::test_autocast.*\[{_SLOW}-torch.float16-.*kl",
+    rf"test_shortlist.py::test_forward_has_the_same_bits\[{_SLOW}-.*-float(16|32)",
+    rf"test_shortlist.py::test_(a_draw_is|the_mean_of).*\[{_SLOW}-(float32|plain)",
+    rf"test_faults.py::test_ignored_positions.*\[{_SLOW}--inf",
+    rf"test_adapters.py::test_values_and_gradients\[{_SLOW}-float32",
+    rf"test_epilogues.py::test_from_the_model.*\[{_SLOW}-(logits|frozen)-unfused",
+    r"test_precision.py::test_real_activations\[float16",
+    # Left: the same tests under ASan, with their threads in changing orders.
+    r"test_the_suite_is_clean\[thread",
     # These test the Python around the kernels, which is the same on the other targets.
     rf"test_autograd.py::test_activation_checkpointing\[{_SLOW}",
     rf"test_autograd.py::test_second_derivative.*\[{_SLOW}",
-    rf"test_epilogues.py::test_from_the_model.*\[{_SLOW}-(logits|frozen)-unfused",
     rf"test_saved_tensors.py::.*\[{_SLOW}",
     rf"test_cache.py::test_two_forwards_share.*\[{_SLOW}",
 )
 
 #: Single tests that take tens of seconds, the longest first.
-_LONGEST = (
-    r"test_in_the_interpreter\[suite",
-    r"test_the_suite_is_clean\[address",
-    r"test_in_the_interpreter\[others",
-    r"test_neon_matches",
-)
+_LONGEST = ("test_in_the_interpreter", "test_the_suite_is_clean", "test_neon_matches")
 
 
 def is_left_out(item):

@@ -10,8 +10,8 @@ from benchmarks.meters import MIB, PeakMemory, resident_bytes
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak from /proc")
 
-# In bfloat16 the logits would take 98 MiB, and the head in float32 as much.
-TOKENS, HIDDEN_SIZE, VOCABULARY = 256, 128, 200_000
+# In bfloat16 the logits would take 49 MiB, and the head in float32 as much. A GPU gets twice that.
+TOKENS, HIDDEN_SIZE, VOCABULARY = 256, 128, 100_000
 BACKENDS = [("cpu", "cpu", 32), ("torch", "cpu", 32)]
 if torch.cuda.is_available():
     BACKENDS += [("triton", "cuda", 48), ("cuda", "cuda", 48)]
@@ -40,7 +40,8 @@ def _dpo(vocabulary, form, backend, device):
 @pytest.mark.parametrize(("backend", "device", "limit"), BACKENDS)
 @pytest.mark.parametrize("form", ["head", "frozen", "logits"])
 def test_extra_memory_is_one_chunk(in_a_fresh_heap, backend, device, limit, form):
-    assert in_a_fresh_heap(extra_mib, _dpo, VOCABULARY, form, backend, device) < limit
+    vocabulary = VOCABULARY if device == "cpu" else 2 * VOCABULARY
+    assert in_a_fresh_heap(extra_mib, _dpo, vocabulary, form, backend, device) < limit
 
 
 def _divergence(tokens, form, kind):

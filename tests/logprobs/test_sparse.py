@@ -15,6 +15,7 @@ from fastalign.logprobs import from_hidden, from_logits
 from fastalign.logprobs.head_pass import HeadPass
 from tests.suite.cases import assert_gradients, assert_values, build, peaked, relative_error
 from tests.suite.picks import FIELDS, assert_fields, fused, likely_ids, naive, with_labels
+from tests.suite.test_saved_tensors import with_gaps
 from tests.targets import Target
 
 CPU, TORCH = Target("cpu", "cpu"), Target("torch", "torch")
@@ -205,11 +206,8 @@ def test_grad_noise_takes_the_normalizer():
 @pytest.mark.parametrize("by_support", [False, True])
 @pytest.mark.parametrize("form", BOTH)
 def test_saved_tensors_with_other_strides(form, by_support):
-    def strided(x):
-        return torch.stack([x, x], -1)[..., 0]
-
     case = build(CPU, form, *peaked(), temperature=0.7)
-    with torch.autograd.graph.saved_tensors_hooks(strided, lambda x: x):
+    with torch.autograd.graph.saved_tensors_hooks(with_gaps, lambda x: x):
         names = ["logprobs", "id_logprobs"] if by_support else FIELDS
         assert_fields(case, names, **picks_for(case, by_support))
 

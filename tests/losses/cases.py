@@ -163,7 +163,11 @@ PREFERENCE = {
     "orpo": Loss(fa.orpo_loss),
 }
 POLICY = {
-    **{name: Loss(fa.grpo_loss, loss_type=name, kl_coef=0.1) for name in POLICY_TYPES},
+    **{
+        name: Loss(fa.grpo_loss, loss_type=name, kl_coef=0.1)
+        for name in POLICY_TYPES
+        if name not in ("bnpo", "dapo", "gspo_token")  # These differ from another only by name.
+    },
     "dr_grpo": Loss(fa.grpo_loss, loss_type="dr_grpo", normalizer=27, kl_coef=0.1),
     "own_tokens": Loss(fa.grpo_loss, loss_type=own_tokens, kl_coef=0.1),
     "ppo": Loss(fa.ppo_loss, kl_coef=0.1),

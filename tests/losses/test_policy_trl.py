@@ -15,6 +15,7 @@ from tests.integrations.models import VOCAB
 from tests.integrations.trl.trainers import make_trainer
 
 TYPES = ("grpo", "bnpo", "dapo", "dr_grpo", "cispo", "sapo", "luspo", "vespo")
+BY_SEQUENCE, CAP = {"importance_sampling_level": "sequence"}, {"epsilon_high": 1.1}
 PROMPT, LONGEST = 3, 7
 LENGTHS = torch.tensor([7, 2, 5, 1, 6, 4])
 
@@ -90,17 +91,12 @@ class Peer:
                 assert metrics[name].item() == pytest.approx(value, rel=1e-5, abs=1e-6), name
 
 
-def configure_type(peer, loss_type):
-    level = "sequence" if loss_type == "luspo" else "token"
-    peer.configure(loss_type=loss_type, importance_sampling_level=level)
-    if loss_type == "cispo":
-        peer.configure(epsilon_high=5.0)
-
-
 @pytest.mark.parametrize("loss_type", TYPES)
 @pytest.mark.parametrize("case", ["off_policy", "on_policy", "token_advantages", "plain_kl"])
 def test_the_eight_types(peer, loss_type, case):
-    configure_type(peer, loss_type)
+    peer.configure(loss_type=loss_type, **BY_SEQUENCE if loss_type == "luspo" else {})
+    if loss_type == "cispo":
+        peer.configure(epsilon_high=5.0)
     peer.configure(use_bias_correction_kl=case != "plain_kl")
     if case == "token_advantages":
         peer.advantages = torch.randn(peer.mask.shape)
@@ -115,19 +111,30 @@ def test_the_eight_types(peer, loss_type, case):
     peer.compare(**options)
 
 
-@pytest.mark.parametrize("loss_type", ["grpo", "dapo", "cispo", "sapo"])
-def test_sequence_level(peer, loss_type):
-    configure_type(peer, loss_type)
-    peer.configure(importance_sampling_level="sequence")
-    if loss_type == "cispo":
-        peer.configure(epsilon_high=1.1)
-    options = {"epsilon_high": 1.1, "skip": ("cispo",)} if loss_type == "cispo" else {}
-    peer.compare(loss_type=loss_type, level="sequence", **options)
-
-
-def test_gspo(peer):
-    peer.configure(loss_type="grpo", importance_sampling_level="sequence")
-    peer.compare(loss_type="gspo")
+@pytest.mark.parametrize(
+    ("loss_type", "theirs", "ours"),
+    [
+        *((name, BY_SEQUENCE, {"level": "sequence"}) for name in ("grpo", "dapo", "sapo")),
+        ("cispo", BY_SEQUENCE | CAP, {"level": "sequence", "skip": ("cispo",), **CAP}),
+        ("gspo", BY_SEQUENCE | {"loss_type": "grpo"}, {}),
+        (
+            "dapo",
+            {"epsilon_low": 0.1, "epsilon_high": 0.28, "delta": 1.4},
+            {"epsilon": 0.1, "epsilon_high": 0.28, "dual_clip": 1.4},
+        ),
+        ("dapo", {"_entropy_bonus_enabled": True, "entropy_coef": 0.3}, {"entropy_coef": 0.3}),
+        (
+            "sapo",
+            {"sapo_temperature_pos": 0.5, "sapo_temperature_neg": 2.0},
+            {"sapo_temperatures": (0.5, 2.0)},
+        ),
+        ("vespo", {"vespo_k_pos": 1.0, "vespo_k_neg": 1.5}, {"vespo_k": (1.0, 1.5)}),
+        ("vespo", {"vespo_lambda_pos": 0.5, "vespo_lambda_neg": 0.7}, {"vespo_lambda": (0.5, 0.7)}),
+    ],
+)
+def test_settings(peer, loss_type, theirs, ours):
+    peer.configure(**{"loss_type": loss_type, **theirs})
+    peer.compare(loss_type=loss_type, **ours)
 
 
 def test_gmpo(peer):
@@ -135,24 +142,6 @@ def test_gmpo(peer):
 
     peer.configure(epsilon_low=0.4, epsilon_high=0.3, use_bias_correction_kl=False)
     peer.compare(GMPOTrainer._compute_loss, loss_type="gmpo", epsilon=0.4, epsilon_high=0.3)
-
-
-def test_asymmetric_and_dual_clip(peer):
-    peer.configure(loss_type="dapo", epsilon_low=0.1, epsilon_high=0.28, delta=1.4)
-    peer.compare(loss_type="dapo", epsilon=0.1, epsilon_high=0.28, dual_clip=1.4)
-
-
-def test_sapo_and_vespo_settings(peer):
-    peer.configure(loss_type="sapo", sapo_temperature_pos=0.5, sapo_temperature_neg=2.0)
-    peer.compare(loss_type="sapo", sapo_temperatures=(0.5, 2.0))
-    peer.configure(loss_type="vespo", vespo_k_pos=1.0, vespo_k_neg=1.5)
-    peer.configure(vespo_lambda_pos=0.5, vespo_lambda_neg=0.7)
-    peer.compare(loss_type="vespo", vespo_k=(1.0, 1.5), vespo_lambda=(0.5, 0.7))
-
-
-def test_entropy_bonus(peer):
-    peer.configure(loss_type="dapo", _entropy_bonus_enabled=True, entropy_coef=0.3)
-    peer.compare(loss_type="dapo", entropy_coef=0.3)
 
 
 @pytest.mark.parametrize("level", ["token", "sequence"])

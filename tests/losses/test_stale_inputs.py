@@ -42,10 +42,8 @@ def test_a_kept_lazy_logits_does_not_follow_the_optimizer(name, how):
 
 def test_a_compiled_loss_gives_nan_for_it():
     hidden, weight, labels = peaked()
-    old, compiled = (
-        fa.LazyLogits(hidden, weight),
-        torch.compile(fa.token_logprobs, backend="eager", fullgraph=True),
-    )
+    old = fa.LazyLogits(hidden, weight)
+    compiled = torch.compile(fa.token_logprobs, backend="eager", fullgraph=True)
     assert_close(compiled(old, labels), fa.token_logprobs(old, labels))
     weight.data += 1
     assert compiled(old, labels)[labels != -100].isnan().all()

@@ -21,8 +21,11 @@ def with_gaps(tensor):
 
 
 @pytest.mark.parametrize("form", EVERY_FORM)
-def test_saved_tensors_may_be_offloaded(target, form):
+@pytest.mark.parametrize("all_live", [False, True])
+def test_saved_tensors_may_be_offloaded(target, form, all_live):
     case = draw(target, form)
+    if all_live:  # Nothing is then gathered, which would also have made it contiguous.
+        case.labels.clamp_(min=0)
     with saved_tensors_hooks(torch.clone, with_gaps):
         found = case.logprobs()
     assert_gradients(case.gradients(found), case.exact_gradients())

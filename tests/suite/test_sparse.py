@@ -26,10 +26,7 @@ BOTH = ("logits", "head")
 def elaborate(target, form, dtype=torch.float32, **options):
     hidden, weight, labels = peaked((1, 9))
     options = {"scale": 0.8, "softcap": 12.0, "shift": True, **options}
-    options["cu_seqlens"], options["temperature"] = (
-        torch.tensor([0, 6, 9]),
-        torch.tensor([0.7, 1.3]),
-    )
+    options |= {"cu_seqlens": torch.tensor([0, 6, 9]), "temperature": torch.tensor([0.7, 1.3])}
     return build(target, form, hidden, weight, labels, torch.randn(83), dtype=dtype, **options)
 
 

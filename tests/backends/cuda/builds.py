@@ -97,7 +97,7 @@ def host_extension(sanitizer=None):
 @functools.cache
 def nvcc_objects():
     """What `setup.py` gets: the object files, and the arguments that link them."""
-    architectures = "" if LONG else "7.5 9.0+PTX"  # "" stands for the default list
+    architectures = "" if LONG else "9.0+PTX"  # "" stands for the default list
     with _locked(BUILD / "nvcc"), mock.patch.dict(os.environ, TORCH_CUDA_ARCH_LIST=architectures):
         return build_cuda.compile_objects(NVCC, BUILD / "nvcc")
 

@@ -5,29 +5,24 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pytest
-
 from tests.backends.triton.targets import INTERPRETER
 
 ROOT = Path(__file__).parents[3]
-PARTS = {
-    "suite": ["tests/suite"],
-    "others": [
-        "tests/backends/triton/test_kernels.py",
-        "tests/backends/test_verify.py",
-        "tests/backends/test_divergence_kernels.py",
-        "tests/examples/test_simple_dpo.py",
-    ],
-}
+TESTS = [
+    "tests/suite",
+    "tests/backends/triton/test_kernels.py",
+    "tests/backends/test_verify.py",
+    "tests/backends/test_divergence_kernels.py",
+    "tests/examples/test_simple_dpo.py",
+]
 
 
-@pytest.mark.parametrize("part", PARTS)
-def test_in_the_interpreter(part):
+def test_in_the_interpreter():
     command = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
     environment = {**os.environ, "TRITON_INTERPRET": "1", "OMP_NUM_THREADS": "1"}
     environment["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
     result = subprocess.run(
-        [*command, *PARTS[part], "--target", INTERPRETER, "-k", INTERPRETER],
+        [*command, *TESTS, "--target", INTERPRETER, "-k", INTERPRETER],
         cwd=ROOT,
         env={**environment, "PYTEST_ADDOPTS": ""},
         capture_output=True,

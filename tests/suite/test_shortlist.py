@@ -14,6 +14,7 @@ from fastalign.backends.interface import Chunk, Rows, Squares
 from fastalign.backends.registry import per_token, select
 from fastalign.logprobs import grad_noise
 from fastalign.logprobs.backward import shortlist
+from tests.budget import LONG
 from tests.suite.cases import (
     DTYPES,
     OUTPUTS,
@@ -30,11 +31,6 @@ TRANSFORMS = {"plain": {}, "transformed": {"scale": 1.7, "softcap": 14.0, "tempe
 def is_simulated(target):
     """These take about a tenth of a second for each launch."""
     return target.device == "cpu" and target.backend in ("triton", "cuda")
-
-
-def combinations(target, *options, simulated):
-    """All of them, or only one where kernels are slow to run."""
-    return [simulated] if is_simulated(target) else itertools.product(*options)
 
 
 def text_like(tokens=40, vocabulary=700, hidden_size=16):
@@ -121,7 +117,8 @@ def test_forward_notes_a_close_upper_bound(target, softcap):
 def test_a_draw_is_the_kept_columns_over_their_probabilities(target, dtype):
     """With several runs of tokens, blocks that are merged and several sets of summed columns."""
     one = {torch.float16: ("frozen", "plain")}.get(dtype, ("head", "transformed"))
-    for form, transform in combinations(target, ("head", "frozen"), TRANSFORMS, simulated=one):
+    every = itertools.product(("head", "frozen"), TRANSFORMS)
+    for form, transform in [one] if is_simulated(target) else every:
         with pytest.MonkeyPatch.context() as monkeypatch:
             check_a_draw(target, form, dtype, transform, monkeypatch)
 
@@ -180,7 +177,8 @@ def logits_of(kind, tokens, vocabulary):
 
 @pytest.mark.parametrize("kind", ["flat", "peaked", "heavy_tailed"])
 def test_the_error_keeps_its_bound(target, kind):
-    for noise, size in combinations(target, (0.03, 0.25), (1e-25, 1e25), simulated=(0.03, 1e25)):
+    pairs = [(0.03, 1e25), (0.25, 1e-25), (0.03, 1e-25), (0.25, 1e25)]
+    for noise, size in pairs[: 1 if is_simulated(target) else 4 if LONG else 2]:
         with pytest.MonkeyPatch.context() as monkeypatch:
             check_the_error(target, kind, noise, size, monkeypatch)
 

@@ -15,6 +15,7 @@ from fastalign.backends.triton import elementary
 from fastalign.backends.triton.logits import EDGE, PIECE, SPAN
 from fastalign.backends.triton.tiles import Tiling, tiling_for
 from tests.backends.triton.targets import INTERPRETER, tf32_allowed
+from tests.budget import LONG
 from tests.suite.cases import (
     OUTPUTS,
     assert_gradients,
@@ -104,10 +105,11 @@ def test_only_rows_that_matter_are_read(target, interpreter):
 
 
 def every_tile(target, kind):
-    """A GPU's own. The interpreter takes every architecture's, but ignores warps and stages."""
+    """A GPU's own. The interpreter can take any GPU's, but ignores warps and stages."""
     if target.id != INTERPRETER:
         return [getattr(registry.load("triton").tiling(torch.device(target.device)), kind)]
-    tiles = (getattr(tiling_for(name), kind) for name in ("sm_86", "sm_90", "gfx942"))
+    names = ("sm_86", "sm_90", "gfx942") if LONG else ("sm_90",)
+    tiles = (getattr(tiling_for(name), kind) for name in names)
     return {tile._replace(warps=0, stages=0, resident=0): tile for tile in tiles}.values()
 
 

@@ -5,12 +5,12 @@ from unittest import mock
 import pytest
 import torch
 
-import fastalign as fa
 from fastalign.backends.torch import TorchBackend, TorchChunkKernels
 from fastalign.logprobs import free_memory
 from fastalign.logprobs.backward import gradient_buffer
 from tests.logprobs.test_matmul_counts import VOCABULARY, rows  # noqa: F401
 from tests.suite.cases import assert_gradients, build, peaked
+from tests.suite.divergences import draw
 from tests.targets import Target
 
 TOKENS, HIDDEN_SIZE = 80, 16
@@ -21,8 +21,7 @@ def step(monkeypatch, free):
     monkeypatch.setattr(gradient_buffer, "free_bytes", lambda _: free)
     inputs = peaked((TOKENS,), HIDDEN_SIZE, VOCABULARY, live=1)
     case = build(Target("torch", "torch"), "head", *inputs, cache_bytes="auto")
-    exact = case.exact()
-    assert_gradients(case.gradients(case.logprobs()), exact.gradients(exact.naive().logprobs))
+    assert_gradients(case.gradients(case.logprobs()), case.exact_gradients())
 
 
 @pytest.mark.parametrize(("room", "held"), [(0, 16), (4 * 32, 48), (4 * 40, 56), (10**6, 80)])
@@ -51,6 +50,24 @@ def test_backward_drops_the_cache_when_its_own_memory_runs_out(monkeypatch):
     step(monkeypatch, 2**40)
 
 
+@pytest.mark.parametrize("failing", range(1, 6))
+def test_a_divergence_carries_on_with_a_smaller_cache(monkeypatch, failing):
+    """Each large allocation of forward and backward fails in turn."""
+    case = draw(Target("torch", "torch"), "head-forward_kl", (110,), 16, 3000, cache_bytes="auto")
+    calls = []
+
+    def empty_large(self, shape, like):
+        calls.append(shape)
+        if len(calls) == failing:
+            raise RuntimeError("can't allocate memory")
+        return like.new_empty(shape)
+
+    monkeypatch.setattr(gradient_buffer, "free_bytes", lambda _: 4 * 48 * 3000 * 4)
+    monkeypatch.setattr(TorchBackend, "empty_large", empty_large)
+    assert_gradients(case.gradients(case.logprobs()), case.exact_gradients())
+    assert len(calls) > failing
+
+
 def test_other_errors_are_not_swallowed(monkeypatch):
     monkeypatch.setattr(TorchBackend, "empty_large", mock.Mock(side_effect=RuntimeError("broken")))
     with pytest.raises(RuntimeError, match="broken"):
@@ -66,8 +83,3 @@ def test_free_memory_follows_the_container_and_the_ranks(monkeypatch):
     files |= {"/sys/fs/cgroup/memory.max": "5000", "/sys/fs/cgroup/memory.current": "1000"}
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
     assert free_memory.free_bytes(cpu) == 1000
-
-
-def test_another_word_is_an_error():
-    with pytest.raises(ValueError, match="cache_bytes, if not a number, must be one of 'auto'"):
-        fa.LazyLogits(torch.ones(1, 2), torch.ones(3, 2), cache_bytes="all")

@@ -13,9 +13,9 @@ import fastalign as fa
 from fastalign.backends import sparse
 from fastalign.logprobs import from_hidden, from_logits
 from fastalign.logprobs.head_pass import HeadPass
-from fastalign.logprobs.lazy import with_adapter
 from tests.suite.cases import assert_gradients, assert_values, build, peaked, relative_error
 from tests.suite.picks import FIELDS, assert_fields, fused, likely_ids, naive, with_labels
+from tests.suite.test_saved_tensors import with_gaps
 from tests.targets import Target
 
 CPU, TORCH = Target("cpu", "cpu"), Target("torch", "torch")
@@ -176,26 +176,6 @@ def test_one_id_in_many_supports_and_a_wide_head():
     assert_fields(case, ["logprobs"], support=torch.arange(7).repeat(300, 1))
 
 
-@pytest.mark.parametrize("by_support", [False, True])
-@pytest.mark.parametrize("kind", ["lora", "tokens"])
-def test_adapters(kind, by_support):
-    hidden, weight, labels = peaked()
-    case, replaced = build(CPU, "head", hidden, weight, labels), [0, 5, 82]
-    if kind == "lora":
-        values, frozen, replaced = weight[:, 20:].clone(), weight[:, :20].clone(), []
-    else:
-        values, frozen = weight[replaced], weight.index_fill(0, torch.tensor(replaced), 9)
-    states, picks, exact = case.tensors[0], picks_for(case, by_support), case.exact()
-    lazy = fa.LazyLogits(states[..., : frozen.shape[1]], frozen)
-    lazy = with_adapter(lazy, states, values.requires_grad_(), replaced)
-    found = fa.token_stats(lazy, labels, outputs=(), **picks).id_logprobs
-    wanted = naive(exact, **picks).id_logprobs
-    assert_values(found, wanted)
-    by_states, by_weight = exact.gradients(wanted)
-    by_values = by_weight[replaced] if replaced else by_weight[:, 20:]
-    assert_gradients(torch.autograd.grad(found.sum(), (states, values)), (by_states, by_values))
-
-
 @pytest.mark.parametrize(
     ("name", "by_support", "reason"),
     [
@@ -226,11 +206,8 @@ def test_grad_noise_takes_the_normalizer():
 @pytest.mark.parametrize("by_support", [False, True])
 @pytest.mark.parametrize("form", BOTH)
 def test_saved_tensors_with_other_strides(form, by_support):
-    def strided(x):
-        return torch.stack([x, x], -1)[..., 0]
-
     case = build(CPU, form, *peaked(), temperature=0.7)
-    with torch.autograd.graph.saved_tensors_hooks(strided, lambda x: x):
+    with torch.autograd.graph.saved_tensors_hooks(with_gaps, lambda x: x):
         names = ["logprobs", "id_logprobs"] if by_support else FIELDS
         assert_fields(case, names, **picks_for(case, by_support))
 

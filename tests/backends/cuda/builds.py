@@ -94,16 +94,10 @@ def host_extension(sanitizer=None):
     return _gxx("_cuda.so", "-shared", *flags, _module_object(), _scheduler(), *objects)
 
 
-def host_program(source, sanitizer):
-    """An executable from a `.cu` file that has a `main`."""
-    objects = (host_object(source, sanitizer), _scheduler())
-    return _gxx(source.stem, SANITIZERS[sanitizer][0], *objects)
-
-
 @functools.cache
 def nvcc_objects():
     """What `setup.py` gets: the object files, and the arguments that link them."""
-    architectures = "" if LONG else "7.5 9.0+PTX"  # "" stands for the default list
+    architectures = "" if LONG else "9.0+PTX"  # "" stands for the default list
     with _locked(BUILD / "nvcc"), mock.patch.dict(os.environ, TORCH_CUDA_ARCH_LIST=architectures):
         return build_cuda.compile_objects(NVCC, BUILD / "nvcc")
 

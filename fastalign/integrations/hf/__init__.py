@@ -11,12 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fastalign import TokenStats, TopK
-from fastalign.arguments import (
-    INTEGER_DTYPES,
-    check_alike,
-    check_number,
-    check_tensor,
-)
+from fastalign.arguments import INTEGER_DTYPES, check_alike, check_number, check_tensor
 from fastalign.integrations.hf import loss
 from fastalign.integrations.hf.call import ModelCall
 from fastalign.integrations.hf.divergence import (
@@ -108,8 +103,8 @@ def patch(
     """
     options = Options.for_patch(share_prefixes, grad_noise, cache_bytes, backend)
     inner = find_language_model(model)
-    loss.check_model(inner, can_run := loss.can_run(inner))
-    mode = decide_sharing(model, options.share_prefixes, can_run)
+    loss.check_model(inner)
+    mode = decide_sharing(model, options.share_prefixes)
     options = replace(options, shift=False, share_prefixes=mode)
     replace_forward(inner, _SWITCH, partial(loss.answer, options))
     return model

@@ -70,6 +70,20 @@ def whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
+def head_input(model: PreTrainedModel, run: Callable[[], Any]) -> tuple[Tensor, torch.dtype]:
+    """Return the hidden states that the head gets in `run()`, and the dtype of its matmul."""
+    seen = []
+
+    def project(_: Projection, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
+        logits = forward(hidden)
+        seen.append((whole(hidden), logits.dtype))
+        return logits
+
+    with head_intercepted(model, project):
+        run()
+    return seen[0]
+
+
 def learn_head(model: PreTrainedModel, run: Callable[[], Any]) -> Head:
     """Observe `run()`, which calls `model` through its wrappers, or refuse with the cause."""
     probe = _Probe(model)

@@ -16,13 +16,19 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 from transformers import PreTrainedModel
 from transformers.loss.loss_utils import ForCausalLMLoss
 from transformers.utils import ModelOutput
 
 from fastalign.integrations.hf.head import whole
-from fastalign.integrations.hf.modules import find_projections, refusal, undisturbed
+from fastalign.integrations.hf.modules import (
+    by_name,
+    can_run,
+    find_projections,
+    parameters_of,
+    refusal,
+    undisturbed,
+)
 from fastalign.integrations.hf.scoring import Options, head_of, score
 from fastalign.integrations.hf.verdicts import conditions, verdicts_of
 
@@ -79,35 +85,26 @@ class Recipe(NamedTuple):
     keywords: tuple[str, ...] = ()
 
 
-def check_model(model: PreTrainedModel, can_run: bool) -> None:
+def check_model(model: PreTrainedModel) -> None:
     """Refuse a model whose loss cannot be reproduced. If it cannot run yet, its first call does."""
     find_projections(model)
-    _check_function(model)
-    if can_run:
+    if (function := _function_of(model)) is not ForCausalLMLoss:
+        raise refusal(model, f"its loss_function is {getattr(function, '__name__', function)}")
+    if can_run(model):
         inputs = {"input_ids": torch.arange(4, 12, device=model.device)[None]}
         head_of(model, model.forward, inputs)
         _recipe_of(model, model.forward, model.device)
-
-
-def can_run(model: PreTrainedModel) -> bool:
-    """Whether a forward may run outside its trainer: not one that is sharded, or awaits its GPU."""
-    if "flash" in str(model.config._attn_implementation) and model.device.type == "cpu":
-        return False
-    return not any(
-        x.is_meta or isinstance(x, DTensor) or hasattr(x, "ds_id") or hasattr(x, "_fsdp_flattened")
-        for x in model.parameters()
-    )
 
 
 def answer(
     options: Options, model: PreTrainedModel, own: Callable[..., Any], /, *args: Any, **kwargs: Any
 ) -> Any:
     """A patched model's forward."""
-    inputs = _named(model, args, kwargs)
+    inputs = by_name(parameters_of(type(model).forward) if args else (), args, kwargs)
     if not model.training or inputs.get("labels") is None or _needs_own_forward(model, inputs):
         return own(*args, **kwargs)
     given = {name: inputs.pop(name) for name in ("labels", *_KEYWORDS) if name in inputs}
-    inputs = {name: x for name, x in inputs.items() if name != "logits_to_keep"}
+    inputs.pop("logits_to_keep", None)
     inputs["use_cache"] = False
     head, recipe = head_of(model, own, inputs), _recipe_of(model, own, given["labels"].device)
     heeded = {name: given.get(name) for name in recipe.keywords}
@@ -127,9 +124,8 @@ def answer(
 
     def with_labels(receive: Callable[[Tensor], dict[str, Tensor]]) -> Any:
         def loss_function(logits: Tensor, labels: Tensor, *_: Any, **__: Any) -> Tensor:
-            if labels is not given["labels"] and not torch.equal(
-                labels, given["labels"].to(labels)
-            ):
+            ours = given["labels"]
+            if labels is not ours and not torch.equal(labels, ours.to(labels)):
                 raise refusal(model, "its forward changes the labels")
             return total(receive(logits))
 
@@ -140,11 +136,6 @@ def answer(
     values, output = score(model, head, own, inputs, labels, options, run=run)
     others = {name: x for name, x in output.items() if name not in ("loss", "logits")}
     return LossOutput(loss=output.loss if recipe.calls_function else total(values), **others)
-
-
-def _named(model: PreTrainedModel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    names = list(inspect.signature(type(model).forward).parameters)[1:] if args else []
-    return dict(zip(names, args, strict=False)) | kwargs
 
 
 def _needs_own_forward(model: PreTrainedModel, inputs: dict[str, Any]) -> bool:
@@ -174,11 +165,6 @@ def _function_of(model: PreTrainedModel) -> Any:
     # The property warns of a class with no `loss_type`, even one that never calls it.
     is_default = getattr(model, "loss_type", None) is None and not hasattr(model, "_loss_function")
     return ForCausalLMLoss if is_default else model.loss_function
-
-
-def _check_function(model: PreTrainedModel) -> None:
-    if (function := _function_of(model)) is not ForCausalLMLoss:
-        raise refusal(model, f"its loss_function is {getattr(function, '__name__', function)}")
 
 
 @contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -65,6 +66,25 @@ def without_replication(model: nn.Module) -> nn.Module:
     """Unwrap DDP, so that a forward on one rank alone waits for no other."""
     model = uncompiled(model)
     return model.module if isinstance(model, DistributedDataParallel) else model
+
+
+def can_run(model: PreTrainedModel) -> bool:
+    """Whether a forward may run outside its trainer: not one that is sharded, or awaits its GPU."""
+    if "flash" in str(model.config._attn_implementation) and model.device.type == "cpu":
+        return False
+    return not any(
+        x.is_meta or isinstance(x, DTensor) or hasattr(x, "ds_id") or hasattr(x, "_fsdp_flattened")
+        for x in model.parameters()
+    )
+
+
+def parameters_of(method: Callable[..., Any]) -> list[str]:
+    """The names that a class's method declares after `self`."""
+    return list(inspect.signature(method).parameters)[1:]
+
+
+def by_name(names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(names, args, strict=False)) | kwargs
 
 
 @torch.compiler.disable

@@ -256,10 +256,7 @@ def _in_the_head(
     with torch.autocast(hidden.device.type, enabled=False) if options.float32 else nullcontext():
         states = hidden.float() if options.float32 else hidden
         logits = head.logits(
-            states,
-            layer,
-            cache_bytes=options.cache_bytes,
-            grad_noise=options.grad_noise,
+            states, layer, cache_bytes=options.cache_bytes, grad_noise=options.grad_noise
         )
     values = measure(logits, labels.to(hidden.device), options.on(hidden.device))
     if layer.adapter is not None:

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from fastalign.integrations.hf.adapters import Projection
-from fastalign.integrations.hf.head import whole
-from fastalign.integrations.hf.modules import head_intercepted, undisturbed
+from fastalign.integrations.hf.head import head_input
+from fastalign.integrations.hf.modules import undisturbed
 from fastalign.integrations.hf.packing import Packing
 from fastalign.integrations.hf.verdicts import conditions, foreign_hooks, verdicts_of
 
@@ -61,10 +61,15 @@ def separates(
 ) -> bool:
     """Test whether the second of two packed sequences is unaffected by the first."""
     boundaries, tokens = _boundaries(inputs, device), torch.arange(_LENGTH, device=device)[None]
-    one, other = (
-        _second_sequence(model, call, torch.cat([first + tokens, tokens], 1), boundaries)
-        for first in (5, 8)
-    )
+
+    def second_after(first: int) -> Tensor:
+        ids = torch.cat([first + tokens, tokens], 1)
+        with undisturbed(model):
+            run = partial(call, input_ids=ids, use_cache=False, **boundaries)
+            hidden, dtype = head_input(model, run)
+        return hidden[:, -_LENGTH:].to(dtype)
+
+    one, other = second_after(5), second_after(8)
     # Not equality: experts batch their tokens together, which can change the rounding.
     tolerance = max(1e-4, 2 * torch.finfo(one.dtype).eps)
     one, other = one.float(), other.float()
@@ -99,19 +104,3 @@ def _block_diagonal(like: Any) -> Any:
     if like.is_floating_point():
         return (1 - sees).to(like.dtype) * torch.finfo(like.dtype).min
     return sees.to(like.dtype)
-
-
-def _second_sequence(
-    model: PreTrainedModel, call: Callable[..., Any], input_ids: Tensor, boundaries: dict[str, Any]
-) -> Tensor:
-    """Return the second sequence's hidden states, in the dtype of the head's matmul."""
-    seen = []
-
-    def project(layer: Projection, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
-        logits = forward(hidden)
-        seen.append(whole(hidden)[:, -_LENGTH:].to(logits.dtype))
-        return logits
-
-    with undisturbed(model), head_intercepted(model, project):
-        call(input_ids=input_ids, use_cache=False, **boundaries)
-    return seen[0]

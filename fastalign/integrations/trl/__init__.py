@@ -3,28 +3,24 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 from transformers import Trainer
 
-from fastalign.integrations.hf.loss import can_run
 from fastalign.integrations.hf.modules import find_language_model, find_projections
 from fastalign.integrations.hf.scoring import Options
 from fastalign.integrations.hf.sharing import decide_sharing
+from fastalign.integrations.trl import step
 from fastalign.integrations.trl.beta import ScoreBeta, use_score_beta
 from fastalign.integrations.trl.contract import check_trl, is_tested, require
 from fastalign.integrations.trl.distillation import use_fastalign_divergence
-from fastalign.integrations.trl.entropy import detach_logged_entropy
-from fastalign.integrations.trl.forward import Fused, Settings, use_fastalign_head, warn_if_unused
+from fastalign.integrations.trl.forward import Fused, use_fastalign_head
 from fastalign.integrations.trl.groups import keep_groups_together
 from fastalign.integrations.trl.kinds import KINDS, check_options, obstacle_to_sharing, stock_class
-from fastalign.integrations.trl.metrics import log_kept_share, log_saved_share
 from fastalign.integrations.trl.pairs import use_fastalign_pairs
-from fastalign.integrations.trl.smoothing import smooth_in_the_head, smooths
 
 __all__ = ["ScoreBeta", "patch", "unpatch"]
 
@@ -68,9 +64,9 @@ def patch(
         raise RuntimeError("This trainer is patched already. Call unpatch(trainer) first.")
     if beta is not None and name != "DPOTrainer":
         raise ValueError(f"beta is for a DPOTrainer, and this is a {type(trainer).__name__}.")
-    find_projections(model := find_language_model(trainer.model))
+    find_projections(find_language_model(trainer.model))
     obstacle = obstacle_to_sharing(trainer, name)
-    share_prefixes = decide_sharing(trainer.model, options.share_prefixes, can_run(model), obstacle)
+    share_prefixes = decide_sharing(trainer.model, options.share_prefixes, obstacle)
 
     weighting = ("log_sum_sq_probs",) if name == "DPOTrainer" and trainer.use_weighting else ()
     options = replace(
@@ -82,10 +78,25 @@ def patch(
     )
     check_options(trainer, name, options)
     with ExitStack() as undo:
+
+        def use_head(wrapped: nn.Module, options: Options) -> Fused:
+            find_projections(model := find_language_model(wrapped))
+            log = functools.partial(step.log_saved_share, trainer)
+            fused = Fused(model, model.forward, options, unknown_keywords, log)
+            undo.enter_context(use_fastalign_head(fused))
+            return fused
+
         if kind.fused:
-            fused = undo.enter_context(_use_heads(trainer, options, unknown_keywords))
-            if name == "SFTTrainer" and smooths(trainer):
-                undo.enter_context(smooth_in_the_head(trainer, stock, fused))
+            policy = use_head(trainer.model, options)
+            policy.unchecked = getattr(trainer.args, "precompute_ref_log_probs", False)
+            policy.mixed_precision = trainer.accelerator.mixed_precision != "no"
+            undo.enter_context(step.warn_if_unused(trainer, policy))
+            if is_tested():  # a newer trainer may have a new use for the entropy
+                undo.enter_context(step.detach_logged_entropy(trainer, policy))
+            if getattr(trainer, "ref_model", None) is not None:
+                use_head(trainer.ref_model, replace(options, outputs=()))
+            if name == "SFTTrainer" and step.smooths(trainer):
+                undo.enter_context(step.smooth_in_the_head(trainer, stock, policy))
         elif name == "DistillationTrainer":
             undo.enter_context(use_fastalign_divergence(trainer, stock, options))
         else:
@@ -93,7 +104,7 @@ def patch(
         if share_prefixes and kind.shuffles:
             undo.enter_context(keep_groups_together(trainer, stock))
         if grad_noise:
-            undo.enter_context(log_kept_share(trainer))
+            undo.enter_context(step.log_kept_share(trainer))
         if beta is not None:
             undo.enter_context(use_score_beta(trainer, beta))
         trainer._fastalign_patch = undo.pop_all()
@@ -105,31 +116,3 @@ def unpatch(trainer: Trainer) -> None:
     if not hasattr(trainer, "_fastalign_patch"):
         raise RuntimeError("This trainer is not patched.")
     vars(trainer).pop("_fastalign_patch").close()
-
-
-@contextmanager
-def _use_heads(trainer: Any, options: Options, unknown_keywords: frozenset[str]) -> Iterator[Fused]:
-    """Replace the heads of the policy and the reference, and yield the policy's."""
-    policy = Settings(
-        options,
-        stock_references=getattr(trainer.args, "precompute_ref_log_probs", False),
-        mixed_precision=trainer.accelerator.mixed_precision != "no",
-        unknown_keywords=unknown_keywords,
-    )
-    reference = replace(policy, options=replace(options, outputs=()), stock_references=False)
-    with ExitStack() as undo:
-
-        def use_head(model: nn.Module, settings: Settings) -> Fused:
-            language_model = find_language_model(model)
-            find_projections(language_model)
-            fused = undo.enter_context(use_fastalign_head(language_model, settings))
-            fused.on_saved_share = functools.partial(log_saved_share, trainer)
-            return fused
-
-        fused = use_head(trainer.model, policy)
-        undo.enter_context(warn_if_unused(trainer, fused))
-        if is_tested():  # a newer trainer may have a new use for the entropy
-            undo.enter_context(detach_logged_entropy(trainer, fused))
-        if getattr(trainer, "ref_model", None) is not None:
-            use_head(trainer.ref_model, reference)
-        yield fused

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 # Through these, a step gets from a batch to its loss.
@@ -11,15 +12,30 @@ _STEP = ("training_step", "compute_loss", "_compute_loss", "_get_per_token_logps
 
 
 @contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    before = {name: vars(owner)[name]} if name in vars(owner) else {}
-    setattr(owner, name, value)
+def replaced(owner: Any, **values: Any) -> Iterator[None]:
+    before = {name: vars(owner)[name] for name in values if name in vars(owner)}
     try:
+        for name, value in values.items():
+            setattr(owner, name, value)
         yield
     finally:
-        # The garbage collector may close two of these in the wrong order.
-        vars(owner).pop(name, None)
+        for name in values:  # The garbage collector may close two of these in the wrong order.
+            vars(owner).pop(name, None)
         vars(owner).update(before)
+
+
+def surrounded(
+    trainer: Any, name: str, context: Callable[[], AbstractContextManager[Any]]
+) -> AbstractContextManager[None]:
+    """Run each call of the method `name` inside a new `context()`."""
+    method = getattr(trainer, name)
+
+    @functools.wraps(method)  # `has_stock_loss` reads its module.
+    def call(*args: Any, **kwargs: Any) -> Any:
+        with context():
+            return method(*args, **kwargs)
+
+    return replaced(trainer, **{name: call})
 
 
 def has_stock_loss(trainer: Any) -> bool:

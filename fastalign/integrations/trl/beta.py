@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -69,11 +69,10 @@ def _score(row: dict[str, Any], field: str) -> float:
     return float(value)
 
 
-@contextmanager
-def use_score_beta(trainer: Any, beta: ScoreBeta) -> Iterator[None]:
+def use_score_beta(trainer: Any, beta: ScoreBeta) -> AbstractContextManager[None]:
     require(trainer, "beta", "loss_types", "_compute_loss", "compute_ref_log_probs")
     _check(trainer, beta)
-    compute_loss, compute_references = trainer._compute_loss, trainer.compute_ref_log_probs
+    compute_loss, references = trainer._compute_loss, trainer.compute_ref_log_probs
 
     def loss(model: Any, inputs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
         if _MARGIN not in inputs:
@@ -84,24 +83,18 @@ def use_score_beta(trainer: Any, beta: ScoreBeta) -> Iterator[None]:
         margin = inputs[_MARGIN].float()
         values = beta_values(_rule(beta, margin, trainer.beta), margin, margin)
         _log(trainer, values, margin)
-        with replaced(trainer, "beta", values):
+        with replaced(trainer, beta=values):
             return compute_loss(model, _without_margin(inputs), *args, **kwargs)
 
-    def references(model: Any, inputs: dict[str, Any]) -> Any:
-        return compute_references(model, _without_margin(inputs))
-
     trainer._set_signature_columns_if_needed()
-    replacements = {
-        "_signature_columns": [*trainer._signature_columns, beta.chosen, beta.rejected],
-        "data_collator": _Collator(trainer.data_collator, beta),
-        "_compute_loss": loss,
-        "compute_ref_log_probs": references,
-        "_eval_dataloaders": {},
-    }
-    with ExitStack() as stack:
-        for name, value in replacements.items():
-            stack.enter_context(replaced(trainer, name, value))
-        yield
+    return replaced(
+        trainer,
+        _signature_columns=[*trainer._signature_columns, beta.chosen, beta.rejected],
+        data_collator=_Collator(trainer.data_collator, beta),
+        _compute_loss=loss,
+        compute_ref_log_probs=lambda model, inputs: references(model, _without_margin(inputs)),
+        _eval_dataloaders={},
+    )
 
 
 def _check(trainer: Any, beta: ScoreBeta) -> None:
@@ -135,7 +128,6 @@ def _log(trainer: Any, values: Tensor, margin: Tensor) -> None:
     values, margin = trainer.accelerator.gather((values, margin))
     summary = torch.stack([values.mean(), *values.aminmax(), (margin < 0).float().mean()])
     metrics = trainer._metrics["train" if trainer.model.training else "eval"]
-    for name, value in zip(
-        ("mean", "min", "max", "negative_margins"), summary.tolist(), strict=True
-    ):
+    names = "mean", "min", "max", "negative_margins"
+    for name, value in zip(names, summary.tolist(), strict=True):
         metrics[f"beta/{name}"].append(value)

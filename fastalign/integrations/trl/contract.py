@@ -11,7 +11,7 @@ import trl
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from fastalign.integrations.hf.scoring import Options
-from fastalign.integrations.trl.forward import Fused, Settings
+from fastalign.integrations.trl.forward import Fused
 
 OLDEST, NEWEST = (1, 15), (1, 20)
 """The first and last release that the tests run on. `make test-trl` runs the first."""
@@ -63,7 +63,7 @@ def _compare_heads(add_head: Any) -> frozenset[str]:
     sizes = {"vocab_size": 32, "hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1}
     config = AutoConfig.for_model("llama", num_hidden_layers=1, initializer_range=0.3, **sizes)
     model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-    ours = Fused(model, model.forward, Settings(Options(_OUTPUTS, 0.7, "torch")))
+    ours = Fused(model, model.forward, Options(_OUTPUTS, 0.7, "torch"))
     add_head(model, temperature=0.7, outputs=("log_probs", *_OUTPUTS))
     keywords = inspect.signature(model.forward, follow_wrapped=False).parameters.values()
     declared = {x.name for x in keywords if x.kind is x.KEYWORD_ONLY}

@@ -22,8 +22,7 @@ from fastalign.integrations.hf.modules import find_language_model, find_projecti
 from fastalign.integrations.hf.scoring import Options
 from fastalign.integrations.trl.attributes import check_stock_methods, replaced
 from fastalign.integrations.trl.contract import changed, is_tested, require
-from fastalign.integrations.trl.forward import warn_if_unused
-from fastalign.integrations.trl.metrics import log_saved_share
+from fastalign.integrations.trl.step import log_saved_share, warn_if_unused
 from fastalign.logprobs import divergence
 from fastalign.logprobs.targets import parse_targets
 
@@ -53,7 +52,7 @@ def use_fastalign_divergence(trainer: Any, kind: type, options: Options) -> Iter
     for teacher in teachers.values():
         find_projections(find_language_model(teacher))
     ours = _Redirection(trainer, kind, options)
-    with replaced(trainer, "_forward_redirection", ours), warn_if_unused(trainer, ours):
+    with replaced(trainer, _forward_redirection=ours), warn_if_unused(trainer, ours):
         yield
 
 
@@ -130,11 +129,9 @@ def _compare_models(
         shares.append(share)
 
     def measure(logits: LazyLogits, labels: Tensor, options: Options) -> dict[str, Tensor]:
-        return _sums(
-            logits, labels, parts, trainer.beta, replace(options, temperature=trainer.temperature)
-        )
+        return _sums(logits, labels, parts, trainer.beta, options)
 
-    values, _ = student.run(options, measure)
+    values, _ = student.run(replace(options, temperature=trainer.temperature), measure)
     for share in (*shares, values.get("saved_share")):
         if share is not None:
             log_saved_share(trainer, share)

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-import warnings
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,80 +14,45 @@ from transformers import PreTrainedModel
 from fastalign.integrations.hf.modules import undisturbed
 from fastalign.integrations.hf.patching import replace_forward, restore_forward
 from fastalign.integrations.hf.scoring import Options, head_of, repeatable, score
-from fastalign.integrations.trl.attributes import replaced
 
 _SWITCH = "_fastalign_head"
 
 
-@dataclass(frozen=True)
-class Settings:
-    """How the trainer had set up its own head.
-
-    Attributes:
-        stock_references: TRL's own head has computed the reference log-probs already.
-        unknown_keywords: Those that a newer TRL's head takes, and fastalign has never seen.
-    """
-
-    options: Options
-    stock_references: bool = False
-    mixed_precision: bool = False
-    unknown_keywords: frozenset[str] = frozenset()
-
-
 @contextmanager
-def use_fastalign_head(model: PreTrainedModel, settings: Settings) -> Iterator[Fused]:
-    fused = Fused(model, model.forward, settings)
-
+def use_fastalign_head(fused: Fused) -> Iterator[None]:
     def answer(self: PreTrainedModel, own: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not kwargs.pop("fused_lm_head", False):
             return own(*args, **kwargs)
-        head = (
-            fused if self is model else Fused(self, own, replace(settings, stock_references=False))
-        )
+        is_copy = self is not fused.model
+        head = Fused(self, own, fused.options, fused.unknown_keywords) if is_copy else fused
         return head(*args, **kwargs)
 
-    replace_forward(model, _SWITCH, answer)
+    replace_forward(fused.model, _SWITCH, answer)
     try:
-        yield fused
+        yield
     finally:
-        restore_forward(model, _SWITCH)
+        restore_forward(fused.model, _SWITCH)
 
 
-def warn_if_unused(trainer: Any, fused: Any) -> AbstractContextManager[None]:
-    """Warn if a step bypasses the patch, as `GKDTrainer` does by using the logits.
-
-    Args:
-        fused: Sets its `used` when it is called with gradients on.
-    """
-    step = trainer.training_step
-
-    @functools.wraps(step)
-    def training_step(*args: Any, **kwargs: Any) -> Any:
-        fused.used = False
-        loss = step(*args, **kwargs)
-        if not fused.used:
-            warnings.warn(
-                f"patch has no effect on the loss of {type(trainer).__name__}, whose step did not "
-                "go through TRL's own head. Use hf.token_logprobs or hf.token_divergence in it.",
-                stacklevel=2,
-            )
-        return loss
-
-    return replaced(trainer, "training_step", training_step)
-
-
+@dataclass(eq=False)
 class Fused:
-    """The `fused_lm_head=True` branch of the forward that TRL gives a model."""
+    """The `fused_lm_head=True` branch of the forward that TRL gives a model.
 
-    def __init__(
-        self, model: PreTrainedModel, stock: Callable[..., Any], settings: Settings
-    ) -> None:
-        self.model, self.stock, self.settings = model, stock, settings
-        self.unchecked = settings.stock_references
-        self.used = False
-        self.detach_entropy: bool | None = None
-        self.smoothing = 0.0
-        self.on_saved_share: Callable[[float], None] = lambda _: None
+    Attributes:
+        unknown_keywords: Those that a newer TRL's head takes, and fastalign has never seen.
+        unchecked: TRL's own head has computed the reference log-probs, and may have misread them.
+    """
+
+    model: PreTrainedModel
+    stock: Callable[..., Any]
+    options: Options
+    unknown_keywords: frozenset[str] = frozenset()
+    on_saved_share: Callable[[float], None] | None = None
+    unchecked: bool = False
+    mixed_precision: bool = False
+    used: bool = False
+    detach_entropy: bool | None = None
+    smoothing: float = 0.0
 
     def __call__(
         self,
@@ -106,7 +69,7 @@ class Fused:
         # Imported late, so that an older TRL is refused with the cause, not by an ImportError.
         from trl.trainer.utils import FusedCausalLMOutput
 
-        for name in self.settings.unknown_keywords:
+        for name in self.unknown_keywords:
             if kwargs.pop(name, None) is not None:
                 raise NotImplementedError(
                     f"fastalign does not know {name} of TRL's head. Call unpatch(trainer)."
@@ -145,9 +108,9 @@ class Fused:
         support: Tensor | None = None,
         ids: Tensor | None = None,
     ) -> tuple[dict[str, Tensor], Any]:
-        outputs, epsilon = self.settings.options.outputs, self.smoothing
+        outputs, epsilon = self.options.outputs, self.smoothing
         options = replace(
-            self.settings.options,
+            self.options,
             outputs=(*outputs, "mean_logprobs") if epsilon else outputs,
             shift=shift,
             detach_entropy=self.detach_entropy,
@@ -156,7 +119,7 @@ class Fused:
         )
         head = head_of(self.model, self.stock, inputs)
         values, output = score(self.model, head, self.stock, inputs, labels, options)
-        if options.share_prefixes:
+        if options.share_prefixes and self.on_saved_share:
             self.on_saved_share(values["saved_share"])
         found = {name: values[name] for name in ("logprobs", *outputs)}
         if epsilon:
@@ -175,7 +138,7 @@ class Fused:
             theirs = self.stock(**inputs, labels=labels, fused_lm_head=True).log_probs
             ours, _ = self._score(inputs, labels, shift=True)
         # TRL rounds its logits, so the two differ in proportion to their size.
-        half = self.settings.mixed_precision or self.model.dtype.itemsize < 4
+        half = self.mixed_precision or self.model.dtype.itemsize < 4
         live = labels[:, 1:].to(theirs.device) != -100
         allowed = (0.1 if half else 0.005) * (1 + ours["mean_logits"][live].abs().mean())
         gap = (ours["logprobs"] - theirs)[live].abs().mean()

@@ -6,10 +6,9 @@ return to the order of their generation, but never move to another optimizer ste
 
 from __future__ import annotations
 
-import functools
 import math
 import sys
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from fastalign.integrations.hf.modules import find_language_model
 from fastalign.integrations.hf.sharing import log_once
-from fastalign.integrations.trl.attributes import has_stock_loss, replaced
+from fastalign.integrations.trl.attributes import has_stock_loss, replaced, surrounded
 from fastalign.integrations.trl.contract import is_tested
 
 _PLACE = "fastalign_place"
@@ -27,29 +26,28 @@ _ADDITIVE = ("grpo", "dr_grpo", "dapo", "cispo", "sapo", "luspo", "vespo")
 
 def keep_groups_together(trainer: Any, kind: type) -> AbstractContextManager[None]:
     """Regroup the rows of `trainer`, whose stock TRL class is `kind`."""
-    module, prepare = sys.modules[kind.__module__], trainer._prepare_inputs
+    module = sys.modules[kind.__module__]
 
-    @functools.wraps(prepare)
-    def prepare_inputs(batch: Any) -> Any:
+    def regrouping() -> AbstractContextManager[None]:
         # Generation batches, optimizer steps and epochs all begin at multiples of this.
         span = math.gcd(trainer.args.steps_per_generation, trainer.args.gradient_accumulation_steps)
         if span == 1 or not trainer.model.training:
-            return prepare(batch)
+            return nullcontext()
         if cause := _obstacle(trainer):
             log_once(
                 find_language_model(trainer.model),
                 "shares less than it could: the rows of a group stay shuffled over the "
                 f"micro-batches, since moving them could change the gradient with {cause}",
             )
-            return prepare(batch)
+            return nullcontext()
         shuffle, split = module.shuffle_sequence_dict, module.split_tensor_dict
-        with (
-            replaced(module, "shuffle_sequence_dict", lambda rows: shuffle(_numbered(rows))),
-            replaced(module, "split_tensor_dict", lambda x, n: split(_sorted(x, n // span), n)),
-        ):
-            return prepare(batch)
+        return replaced(
+            module,
+            shuffle_sequence_dict=lambda rows: shuffle(_numbered(rows)),
+            split_tensor_dict=lambda rows, count: split(_sorted(rows, count // span), count),
+        )
 
-    return replaced(trainer, "_prepare_inputs", prepare_inputs)
+    return surrounded(trainer, "_prepare_inputs", regrouping)
 
 
 def _obstacle(trainer: Any) -> str | None:

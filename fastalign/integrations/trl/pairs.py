@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from fastalign.integrations import hf
 from fastalign.integrations.hf.scoring import Options
 from fastalign.integrations.trl.attributes import check_stock_methods, replaced
-from fastalign.integrations.trl.metrics import log_saved_share
+from fastalign.integrations.trl.step import log_saved_share
 
 # The first two are replaced, and the last gets no logits.
 _METHODS = ("concatenated_forward", "get_batch_logps", "get_batch_loss_metrics")
@@ -22,7 +22,7 @@ def use_fastalign_pairs(trainer: Any, kind: type, options: Options) -> AbstractC
     """Replace the forward of `trainer`, whose stock TRL class is `kind`."""
     check_stock_methods(trainer, kind, _METHODS, "hf.token_logprobs")
     forward = functools.partial(_forward, trainer, kind.__name__ == "ORPOTrainer", options)
-    return replaced(trainer, "concatenated_forward", forward)
+    return replaced(trainer, concatenated_forward=forward)
 
 
 def _forward(

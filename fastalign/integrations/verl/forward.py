@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 from transformers.utils import ModelOutput
 
-from fastalign.integrations.hf.modules import find_projections
+from fastalign.integrations.hf.modules import by_name, find_projections
 from fastalign.integrations.hf.patching import replace_forward
 from fastalign.integrations.hf.scoring import Options, head_of, score
 from fastalign.integrations.hf.sharing import log_once
@@ -47,7 +47,7 @@ def _answer(
 ) -> Any:
     if "temperature" not in inputs:
         return own(*args, **inputs)
-    inputs = dict(zip(["input_ids"], args, strict=False)) | inputs | {"use_cache": False}
+    inputs = by_name(["input_ids"], args, inputs) | {"use_cache": False}
     options = replace(options, temperature=inputs.pop("temperature"))
     labels, shifted = inputs.pop("labels", None), inputs.pop("shift_labels", None)
     if shifted is None:

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fastalign.integrations.trl import patch, smoothing
+from fastalign.integrations.trl import patch, step
 from tests.integrations.models import tiny_model
 from tests.integrations.trl.trainers import assert_same_training, make_trainer, train
 
@@ -28,7 +28,7 @@ def test_refusals(tmp_path, monkeypatch):
     for owner, name, value, message in [
         (trainer, "label_smoother", lambda *_: None, "its own label_smoother"),
         (trainer, "compute_loss", lambda *_: None, "its own compute_loss and label smoothing"),
-        (smoothing, "is_tested", lambda: False, "only on the tested releases"),
+        (step, "is_tested", lambda: False, "only on the tested releases"),
     ]:
         with monkeypatch.context() as changed:
             changed.setattr(owner, name, value)

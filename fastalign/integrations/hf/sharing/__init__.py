@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fastalign import torch_compat
-from fastalign.integrations.hf.modules import find_language_model, intercepted, wrappers_of
+from fastalign.integrations.hf.modules import can_run, find_language_model, intercepted, wrappers_of
 from fastalign.integrations.hf.packing import BOUNDARIES, stated_starts
 from fastalign.integrations.hf.sharing.attention import install
 from fastalign.integrations.hf.sharing.decoder import DecoderCall, find_decoder
@@ -232,9 +232,7 @@ class Sharing:
         return apart
 
 
-def decide_sharing(
-    wrapped: nn.Module, mode: bool | str, can_run: bool, obstacle: str | None = None
-) -> bool | str:
+def decide_sharing(wrapped: nn.Module, mode: bool | str, obstacle: str | None = None) -> bool | str:
     """Return the mode for a patched model's forwards. True raises now for what it would later."""
     model = find_language_model(wrapped)
     try:
@@ -242,7 +240,7 @@ def decide_sharing(
             raise Refusal(obstacle)
         if mode:
             check_adapters(model, wrapped)
-        if mode is True and can_run:
+        if mode is True and can_run(model):
             traits_of(model, model.forward, model.device)
     except Refusal as refusal:
         _refuse(model, mode, refusal)

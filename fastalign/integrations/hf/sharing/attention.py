@@ -7,7 +7,6 @@ that it wraps. No model or config is changed, so those are saved and copied as b
 
 from __future__ import annotations
 
-import inspect
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ from torch import Tensor, nn
 from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
+from fastalign.integrations.hf.modules import by_name, parameters_of
 from fastalign.integrations.hf.sharing.flash import Way
 from fastalign.integrations.hf.sharing.layout import Layout
 from fastalign.integrations.hf.sharing.refusals import NOT_CAUSAL, Refusal
@@ -130,13 +130,13 @@ def mixers_in(decoder: nn.Module) -> list[nn.Module]:
 
 def _over_sequences(forward: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a mixer's forward, so that it alone sees the sequences."""
-    names = list(inspect.signature(forward).parameters)[1:]
+    names = parameters_of(forward)
 
     @wraps(forward)
     def dispatch(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         if (layout := kwargs.pop(KEYWORD, None)) is None:
             return forward(module, *args, **kwargs)
-        kwargs = dict(zip(names, args, strict=False)) | kwargs
+        kwargs = by_name(names, args, kwargs)
         row = kwargs.pop(names[0])
         if "attention_mask" in names:
             kwargs["attention_mask"] = layout.real.to(row.device)

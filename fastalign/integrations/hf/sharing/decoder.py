@@ -6,7 +6,6 @@ the experts' balance loss. The head gets the row.
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 
+from fastalign.integrations.hf.modules import by_name, parameters_of
 from fastalign.integrations.hf.packing import BOUNDARIES, visibility
 from fastalign.integrations.hf.sharing.attention import KEYWORD, masks_for
 from fastalign.integrations.hf.sharing.flash import has_kernel, matmul_dtype
@@ -55,8 +55,8 @@ class DecoderCall:
     def __init__(
         self, decoder: PreTrainedModel, args: Sequence[Any], kwargs: dict[str, Any], real: Tensor
     ) -> None:
-        declared = list(inspect.signature(type(decoder).forward).parameters)[1:]
-        self.decoder, self.kwargs = decoder, dict(zip(declared, args, strict=False)) | kwargs
+        declared = parameters_of(type(decoder).forward)
+        self.decoder, self.kwargs = decoder, by_name(declared, args, kwargs)
         for name in declared:
             if isinstance(self.kwargs.get(name), Tensor) and name not in _UNDERSTOOD:
                 raise Refusal(f"its layers take {name}, which may differ between rows")
@@ -107,9 +107,7 @@ class DecoderCall:
 
     @torch.compiler.disable
     def _for_row(self, layout: Layout, positions: Tensor) -> dict[str, Any]:
-        kwargs: dict[str, Any] = {
-            name: x for name, x in self.kwargs.items() if name not in BOUNDARIES
-        }
+        kwargs = {name: x for name, x in self.kwargs.items() if name not in BOUNDARIES}
         kwargs[KEYWORD] = layout
         for name in _PER_TOKEN:
             if kwargs.get(name) is not None:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from fastalign.integrations.hf.modules import intercepted
+from fastalign.integrations.hf.modules import by_name, intercepted
 
 _FEATURES = ("pooler_output", "deepstack_features")
 _SAMPLES = 64
@@ -51,7 +51,7 @@ class Images:
         self, _: nn.Module, encode: Callable[..., Any], /, *args: Any, **kwargs: Any
     ) -> Any:
         declared = list(inspect.signature(encode).parameters)
-        kwargs = dict(zip(declared, args, strict=False)) | kwargs
+        kwargs = by_name(declared, args, kwargs)
         tensors = {name: x for name in declared if isinstance(x := kwargs.get(name), Tensor)}
         pieces = _split(tensors)
         if pieces is None:
@@ -67,9 +67,7 @@ class Images:
         if len(distinct) < len(which):
             for name in _FEATURES:
                 if output.get(name) is not None:
-                    output[name] = _repeat(
-                        output[name], sizes, which, by_layer=name != _FEATURES[0]
-                    )
+                    output[name] = _repeat(output[name], sizes, which, name != _FEATURES[0])
         self._sources.append(_repeat(torch.arange(sum(sizes))[:, None], sizes, which)[:, 0])
         self.understood |= set(tensors)
         return output

@@ -74,15 +74,11 @@ class Layout:
             self._grid = self.send(self._anywhere(grid)).view_as(self.real)
             self._from_grid = self.send(self._slots[self.places])
 
-    def to_sequences(self, row: Tensor) -> Tensor:
-        """Expand `[1, N, ...]` to `[sequences, longest, ...]`."""
-        return _select(row[0], self._grid)
-
     def over_sequences(self, mix: Callable[..., Tensor], *rows: Tensor) -> Tensor:
-        """Apply a function of whole sequences to rows of nodes."""
+        """Apply a function of `[sequences, longest, ...]` tensors to rows of nodes."""
 
         def run(*rows: Tensor) -> Tensor:
-            output = mix(*map(self.to_sequences, rows))
+            output = mix(*(_select(row[0], self._grid) for row in rows))
             return _select(output.flatten(0, 1), self._from_grid)[None]
 
         return self.isolated(run, *rows)

@@ -18,13 +18,8 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from fastalign.backends.gpu import allows_tf32
-from fastalign.integrations.hf.head import whole
-from fastalign.integrations.hf.modules import (
-    head_intercepted,
-    intercepted,
-    undisturbed,
-    without_replication,
-)
+from fastalign.integrations.hf.head import head_input, whole
+from fastalign.integrations.hf.modules import intercepted, undisturbed, without_replication
 from fastalign.integrations.hf.separation import separates
 from fastalign.integrations.hf.sharing.attention import install, mixers_in
 from fastalign.integrations.hf.sharing.decoder import (
@@ -89,10 +84,8 @@ class _Decoyed(Layout):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self.prepare_sequences()
-        self.node, self.first = (
-            2 * (self.count - self.node) - 1,
-            self.first.flip(0).repeat_interleave(2),
-        )
+        self.node = 2 * (self.count - self.node) - 1
+        self.first = self.first.flip(0).repeat_interleave(2)
         self.seen: set[object] = set()
 
     def mixed(self, part: object, mix: Callable[..., Tensor], *rows: Tensor) -> Tensor:
@@ -121,9 +114,8 @@ def _probe(model: PreTrainedModel, call: Callable[..., Any], device: torch.devic
     except _FAILURES as failure:
         return f"its forward fails on a small batch of text ({_first_line(failure)})"
     with suppress(*_FAILURES):
-        return traits._replace(
-            packs=separates(model, call, {"position_ids": torch.ones(1, 1)}, device)
-        )
+        packs = separates(model, call, {"position_ids": torch.ones(1, 1)}, device)
+        traits = traits._replace(packs=packs)
     return traits
 
 
@@ -149,15 +141,10 @@ class _Probe:
         return self.verdict
 
     def _head_input(self, decode: Callable[..., Any]) -> Tensor:
-        seen = []
-
-        def project(_: object, forward: Callable[..., Tensor], hidden: Tensor) -> Tensor:
-            seen.append(whole(hidden).to(self.ids.device))
-            return forward(hidden)
-
-        with intercepted([self.decoder], decode), head_intercepted(self.model, project):
-            self.call(input_ids=self.ids, attention_mask=(self.ids != 0).long(), use_cache=False)
-        return seen[0]
+        inputs = {"input_ids": self.ids, "attention_mask": (self.ids != 0).long()}
+        with intercepted([self.decoder], decode):
+            hidden, _ = head_input(self.model, lambda: self.call(**inputs, use_cache=False))
+        return hidden.to(self.ids.device)
 
     def _compare(
         self, _: nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any

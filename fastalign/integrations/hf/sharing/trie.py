@@ -95,7 +95,8 @@ class Trie:
 
     def segments(self) -> list[Segment]:
         """Cut each sequence's own nodes where a later one branches off."""
-        forks = [path[start - stop - 1] + 1 for start, stop, path in self._forking()]
+        forking = (x for x in self._branches if len(x.path) > x.stop - x.start)
+        forks = [path[start - stop - 1] + 1 for start, stop, path in forking]
         cuts, found = np.unique(np.array(forks, dtype=np.int64)), []
         for start, stop, path in self._branches:
             inner = cuts[np.searchsorted(cuts, start, "right") : np.searchsorted(cuts, stop)]
@@ -109,9 +110,6 @@ class Trie:
         for _, stop, path in self._branches:
             ends[path] = stop
         return ends
-
-    def _forking(self) -> list[Segment]:
-        return [x for x in self._branches if len(x.path) > x.stop - x.start]
 
 
 def cut_by_nodes(rows: Rows, keys: Array, most: int) -> list[list[int]]:

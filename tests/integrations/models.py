@@ -2,12 +2,18 @@
 
 import peft
 import torch
+import torch.nn.functional as F
+import transformers
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
+from tokenizers.pre_tokenizers import Whitespace
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 from fastalign.integrations import hf
+from fastalign.integrations.hf.head import whole
 
 VOCAB = 101
 IMAGE_TOKEN = 100
@@ -67,17 +73,18 @@ _LINEAR = {
     **dict.fromkeys(["linear_key_head_dim", "linear_value_head_dim"], 4),
     **dict.fromkeys(["linear_num_key_heads", "linear_num_value_heads"], 2),
 }
-_HYBRIDS = {
+_OTHERS = {
     "qwen3_5_text": _LINEAR,
     "qwen3_next": {**_LINEAR, "mlp_only_layers": [0, 1]},
     "lfm2": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"], "conv_bias": True},
+    "bart": {"d_model": 16, "decoder_layers": 1, "decoder_ffn_dim": 8},
 }
 
 
 def tiny_config(family, **changes):
     known = AutoConfig.for_model(family).to_dict()
     sizes = {name: size for name, size in _SIZES.items() if name in known}
-    return AutoConfig.for_model(family, **sizes | (FAMILIES | _HYBRIDS).get(family, {}) | changes)
+    return AutoConfig.for_model(family, **sizes | (FAMILIES | _OTHERS).get(family, {}) | changes)
 
 
 def _peaked(model):
@@ -125,9 +132,57 @@ def tiny_multimodal_rotary_model():
     return _peaked(AutoModelForImageTextToText.from_config(config))
 
 
-def with_lora(model, **options):
+def tiny_teacher(family="llama", **changes):
+    return tiny_model(family, seed=1, hidden_size=32, **changes)
+
+
+def tiny_tokenizer(unknown="<pad>"):
+    """Each number in the vocabulary is the token of that id."""
+    words = ["<pad>", "<s>", "</s>", *map(str, range(3, VOCAB))]
+    core = Tokenizer(WordLevel({word: index for index, word in enumerate(words)}, unknown))
+    core.pre_tokenizer = Whitespace()
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=core, **special)
+
+
+ON_THE_HEAD = {"target_modules": ["q_proj", "lm_head"]}
+TOKENS_IN_THE_HEAD = {"trainable_token_indices": {"lm_head": [40, 5, 99, 17]}}
+
+
+def lora(**options):
     options = {"target_modules": ["q_proj", "v_proj"], "init_lora_weights": False} | options
-    return peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=2, **options))
+    return peft.LoraConfig(task_type="CAUSAL_LM", r=2, **options)
+
+
+def prompt_tuning(kind=peft.PromptTuningConfig):
+    return kind(task_type="CAUSAL_LM", num_virtual_tokens=2)
+
+
+def with_lora(model, **options):
+    """What PEFT copies from the model is moved, so that it differs from its original."""
+    model = peft.get_peft_model(model, lora(**options))
+    for name, parameter in model.named_parameters():
+        if "trainable_tokens_delta" in name or "modules_to_save" in name:
+            parameter.data += 0.2 * torch.randn_like(parameter)
+    return model
+
+
+def checkpointed(model, reentrant=False, **options):
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant, **options})
+    return model.train()
+
+
+#: A model for each kind of head.
+MODELS = {
+    "plain": lambda: tiny_model("cohere", tie_word_embeddings=False),
+    "biased": lambda: tiny_model("phi"),
+    "tied": lambda: tiny_model("gemma2"),
+    "trimmed": lambda: tiny_model("inkling_text", unpadded_vocab_size=70),
+    "lora": lambda: with_lora(tiny_model()),
+    "head lora": lambda: with_lora(tiny_model("phi"), **ON_THE_HEAD),
+    "tokens": lambda: with_lora(tiny_model(), **TOKENS_IN_THE_HEAD),
+    "saved head": lambda: with_lora(tiny_model(), modules_to_save=["lm_head"]),
+}
 
 
 def batch(rows=4, length=9, seed=0):
@@ -147,8 +202,35 @@ def own_logprobs(model, input_ids, labels, temperature=1.0, **kwargs):
 
 
 def logprobs_of(logits, labels):
-    losses = torch.nn.functional.cross_entropy(logits[:, :-1].mT, labels[:, 1:], reduction="none")
-    return torch.nn.functional.pad(-losses, (1, 0))
+    losses = F.cross_entropy(logits[:, :-1].mT, labels[:, 1:], reduction="none")
+    return F.pad(-losses, (1, 0))
+
+
+def own_distribution(model, input_ids, labels, temperature=1.0, columns=None, **kwargs):
+    """`[B, T, V]`: the log-probs that predict each position. The first position's mean nothing."""
+    logits = model(input_ids=input_ids, use_cache=False, **kwargs).logits
+    logits = logits[:, -labels.shape[1] :, :columns].double() / temperature
+    return logits.log_softmax(-1).roll(1, 1)
+
+
+def where_live(values, labels):
+    live = F.pad(labels[:, 1:] != -100, (1, 0))
+    return values.where(live if values.dim() == 2 else live[..., None], 0)
+
+
+def divergence_of(q, p, labels, kind="forward_kl", jsd_weight=0.5):
+    def kl(first, second):
+        return (first.exp() * (first - second)).sum(-1)
+
+    p, b = p.detach(), jsd_weight
+    mixed = (b * p.exp() + (1 - b) * q.exp()).log()
+    jsd = b * kl(p, mixed) + (1 - b) * kl(q, mixed)
+    return where_live({"forward_kl": kl(p, q), "reverse_kl": kl(q, p), "jsd": jsd}[kind], labels)
+
+
+def own_divergence(model, teacher, kind="forward_kl", jsd_weight=0.5, **inputs):
+    q, p = (own_distribution(x, **inputs) for x in (model, teacher))
+    return divergence_of(q, p, inputs["labels"], kind, jsd_weight)
 
 
 def uneven_sum(values):
@@ -157,9 +239,11 @@ def uneven_sum(values):
 
 
 def gradients(model, loss):
+    """By name, and whole where the model is sharded."""
     model.zero_grad()
     loss.backward()
-    return {name: p.grad.clone() for name, p in model.named_parameters() if p.grad is not None}
+    found = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {name: whole(gradient).clone() for name, gradient in found.items()}
 
 
 def assert_same_gradients(got, expected, tolerance=2e-5):
@@ -172,23 +256,45 @@ def assert_same_gradients(got, expected, tolerance=2e-5):
         assert (got[name] - gradient).norm() <= allowed, name
 
 
-def assert_matches_forward(model, inputs):
-    expected = own_logprobs(model, **inputs)
-    got = hf.token_logprobs(model, **inputs)
-    assert got.dtype == torch.float32
+def distance(got, expected):
+    """The relative error of all gradients together."""
+    got, expected = (torch.cat([x[name].flatten() for name in expected]) for x in (got, expected))
+    return float((got - expected).norm() / expected.norm())
+
+
+def assert_near(got, expected):
     assert_close(got.double(), expected, atol=2e-5, rtol=0)
-    assert_same_gradients(gradients(model, uneven_sum(got)), gradients(model, uneven_sum(expected)))
 
 
-class Graphs(list):
-    """A backend for `torch.compile` that keeps its graphs and runs them as they are."""
+def assert_same_slopes(model, got, expected, tolerance=2e-5):
+    """Two `[B, T]` results give the model the same gradients."""
+    assert_same_gradients(*(gradients(model, uneven_sum(x)) for x in (got, expected)), tolerance)
 
-    def __call__(self, graph, inputs):
-        self.append(graph)
-        return graph
 
-    def hold_a_backbone(self):
-        return any("scaled_dot_product_attention" in graph.code for graph in self)
+def assert_same(model, got, expected, rtol=0):
+    assert got.dtype == torch.float32
+    assert_close(got.double(), expected, atol=2e-5, rtol=rtol)
+    assert_same_slopes(model, got, expected)
+
+
+def assert_matches_forward(model, inputs=None):
+    inputs = inputs or batch()
+    expected = own_logprobs(model, **inputs)
+    assert_same(model, hf.token_logprobs(model, **inputs), expected)
+
+
+def assert_compiles_once(model, compile, expected, after=1):
+    """`compile(backend=...)` gives a step, whose result must have the gradients of `expected`."""
+    graphs, counts, slopes = [], [], gradients(model, uneven_sum(expected))
+    torch.compiler.reset()
+    step = compile(backend=lambda graph, _: graphs.append(graph) or graph)
+    for _ in range(after + 1):
+        assert_near(got := step(), expected.double())
+        assert_same_gradients(gradients(model, uneven_sum(got)), slopes)
+        counts.append(len(graphs))
+    assert counts[-1] == counts[-2]
+    assert any("scaled_dot_product_attention" in graph.code for graph in graphs)
+    torch.compiler.reset()
 
 
 class Operators(TorchDispatchMode):
@@ -207,3 +313,6 @@ class Operators(TorchDispatchMode):
 
     def arguments_of(self, name):
         return [args for called, args in self.calls if called == name]
+
+    def built_logits(self):
+        return any(len(shape) > 2 and shape[-1] == VOCAB for shape in self.shapes)

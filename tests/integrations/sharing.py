@@ -4,11 +4,10 @@ import contextlib
 from unittest import mock
 
 import torch
-from torch.testing import assert_close
 
 from fastalign.integrations import hf
 from fastalign.integrations.hf.sharing import tree
-from tests.integrations.models import assert_same_gradients, gradients, own_logprobs, uneven_sum
+from tests.integrations.models import assert_same, own_logprobs
 
 
 def padded(sequences, padding="right"):
@@ -45,27 +44,28 @@ def forked_batch(padding="right", seed=0, scale=1):
 def packed(inputs):
     """The same sequences in one row."""
     real = inputs["attention_mask"].bool()
-    found = inputs | {"position_ids": real.cumsum(1) - 1}
-    return {name: x[real][None] for name, x in found.items() if name != "attention_mask"}
+    return {name: x[real][None] for name, x in numbered(inputs).items() if name != "attention_mask"}
 
 
+def numbered(inputs):
+    """With positions that skip the padding."""
+    return inputs | {"position_ids": (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)}
+
+
+@contextlib.contextmanager
 def attending(way):
     """Forces a way that the batch's size would otherwise choose."""
-    costs = {"segments": (0, 0), "joined": (10**9, 0), "sequences": (0, 0)}[way]
+    costs = tree.Costs(10**9 if way == "joined" else 0, 0)
     pays = mock.patch.object(tree.Tree, "pays", return_value=way != "sequences")
-    stack = contextlib.ExitStack()
-    stack.enter_context(pays)
-    stack.enter_context(mock.patch.object(tree, "_CPU", tree.Costs(*costs)))
-    return stack
+    with pays, mock.patch.object(tree, "_CPU", costs):
+        yield
 
 
 def assert_shares_exactly(model, inputs, ways=("segments", "joined", "sequences")):
-    expected = own_logprobs(model, **inputs)
-    slopes = gradients(model, uneven_sum(expected))
     for way in ways:
+        expected = own_logprobs(model, **inputs)
         with attending(way):
             stats = hf.token_stats(model, **inputs, outputs=(), share_prefixes=True)
         assert stats.saved_share > 0
-        assert_close(stats.logprobs.double(), expected, atol=2e-5, rtol=0)
-        assert_same_gradients(gradients(model, uneven_sum(stats.logprobs)), slopes)
+        assert_same(model, stats.logprobs, expected)
     return stats

@@ -1,6 +1,7 @@
 """`hf.token_divergence`, against the logits of both models' own forwards."""
 
 import copy
+from functools import partial
 
 import peft
 import pytest
@@ -8,62 +9,37 @@ import torch
 from torch.testing import assert_close
 
 from fastalign.integrations import hf
-from tests.integrations.divergences import divergence_of, own_distribution, own_divergence
+from tests.budget import LONG
+from tests.integrations import models
 from tests.integrations.models import (
     IMAGE_TOKEN,
+    MODELS,
     VOCAB,
-    Graphs,
     Operators,
-    assert_same_gradients,
     batch,
-    gradients,
+    divergence_of,
+    own_distribution,
+    own_divergence,
     tiny_model,
-    tiny_vision_model,
-    uneven_sum,
+    tiny_teacher,
     with_lora,
 )
 
-
-def wider(family="llama", **changes):
-    return tiny_model(family, seed=1, hidden_size=32, **changes)
+assert_same = partial(models.assert_same, rtol=1e-5)
 
 
-def with_prompt(model):
-    config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
-    return peft.get_peft_model(model, config)
-
-
-def assert_same(model, got, expected):
-    assert got.dtype == torch.float32
-    assert_close(got.double(), expected, atol=2e-5, rtol=1e-5)
-    assert_same_gradients(gradients(model, uneven_sum(got)), gradients(model, uneven_sum(expected)))
-
-
-CASES = {
-    "capped from scaled": (lambda: tiny_model("gemma2"), lambda: wider("cohere"), {}),
-    "scaled from capped": (
-        lambda: tiny_model("granite"),
-        lambda: wider("gemma2"),
-        {"kind": "reverse_kl", "temperature": 0.7},
-    ),
-    "biased": (lambda: tiny_model("phi"), lambda: wider("phi"), {"kind": "jsd", "jsd_weight": 0.2}),
-    "head loras": (
-        lambda: with_lora(tiny_model(), target_modules=["q_proj", "lm_head"]),
-        lambda: with_lora(wider(), target_modules=["lm_head"]),
-        {},
-    ),
-    "a frozen head and a prompted teacher": (
-        lambda: with_lora(tiny_model()),
-        lambda: with_prompt(wider()),
-        {},
-    ),
-}
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_it_matches_the_forwards(case):
-    student, teacher, options = CASES[case]
-    model, teacher, inputs = student(), teacher(), batch() | options
+@pytest.mark.parametrize(
+    ("student", "teacher", "options"),
+    [
+        ("tied", partial(tiny_teacher, "cohere"), {}),
+        ("plain", partial(tiny_teacher, "gemma2"), {"kind": "reverse_kl", "temperature": 0.7}),
+        ("biased", partial(tiny_teacher, "phi"), {"kind": "jsd", "jsd_weight": 0.2}),
+        ("head lora", lambda: with_lora(tiny_teacher(), target_modules=["lm_head"]), {}),
+        ("lora", lambda: peft.get_peft_model(tiny_teacher(), models.prompt_tuning()), {}),
+    ],
+)
+def test_it_matches_the_forwards(student, teacher, options):
+    model, teacher, inputs = MODELS[student](), teacher(), batch() | options
     got = hf.token_divergence(model, teacher=teacher, **inputs)
     assert_same(model, got, own_divergence(model, teacher, **inputs))
     assert all(parameter.grad is None for parameter in teacher.parameters())
@@ -83,45 +59,39 @@ def test_a_teacher_runs_without_dropout_and_keeps_each_module_s_mode():
     assert [module.training for module in teacher.modules()] == modes
 
 
-def test_no_logits_are_built_and_a_plain_head_is_not_copied():
-    model, teacher, inputs = tiny_model(), wider(), batch()
+def test_both_models_share_prefixes_and_neither_builds_logits_or_copies_its_head():
+    model, teacher, inputs, lengths = tiny_model(), tiny_teacher(), batch(), []
+    inputs["input_ids"][:, :3] = inputs["input_ids"][0, :3]
     hf.token_divergence(model, teacher=teacher, **inputs)
     with Operators() as seen:
         hf.token_divergence(model, teacher=teacher, **inputs).sum().backward()
-    assert not any(len(shape) == 3 and shape[-1] == VOCAB for shape in seen.shapes)
+    assert not seen.built_logits()
     (arguments,) = seen.arguments_of("divergence_fwd")
     addresses = {x.data_ptr() for x in arguments if isinstance(x, torch.Tensor)}
     assert teacher.lm_head.weight.data_ptr() in addresses
+    for x in (model, teacher):
+        x.model.layers[0].mlp.register_forward_pre_hook(lambda _, x: lengths.append(x[0].shape[:2]))
+    got = hf.token_divergence(model, teacher=teacher, share_prefixes=True, **inputs)
+    assert lengths.count((1, inputs["attention_mask"].sum() - 9)) == 2
+    assert_same(model, got, own_divergence(model, teacher, **inputs))
 
 
 def test_a_trimmed_or_padded_head_is_compared_over_the_shared_rows():
-    model, teacher, inputs = tiny_model("inkling_text"), wider(), batch()
+    model, teacher, inputs = tiny_model("inkling_text"), tiny_teacher(), batch()
     with pytest.warns(UserWarning, match="97 logits and the teacher 101"):
         got = hf.token_divergence(model, teacher=teacher, **inputs)
     assert_same(model, got, own_divergence(model, teacher, columns=97, **inputs))
 
 
 def test_packed_sequences_are_compared_as_alone():
-    model, teacher, ids = tiny_model(), wider(), batch(rows=1)["input_ids"]
+    model, teacher, ids = tiny_model(), tiny_teacher(), batch(rows=1)["input_ids"]
     alone = [own_divergence(model, teacher, input_ids=x, labels=x) for x in ids.split(5, 1)]
-    positions = torch.arange(9)[None] % 5
-    got = hf.token_divergence(model, ids, ids, teacher, position_ids=positions)
-    assert_same(model, got, torch.cat(alone, 1))
+    run = partial(
+        hf.token_divergence, model, ids, ids, teacher, position_ids=torch.arange(9)[None] % 5
+    )
+    assert_same(model, run(), torch.cat(alone, 1))
     with pytest.raises(ValueError, match="start at other positions"):
-        hf.token_divergence(
-            model, ids, ids, teacher, position_ids=positions, teacher_kwargs={"position_ids": None}
-        )
-
-
-def test_both_models_share_prefixes():
-    model, teacher, inputs, lengths = tiny_model(), wider(), batch(), []
-    inputs["input_ids"][:, :3] = inputs["input_ids"][0, :3]
-    expected = own_divergence(model, teacher, **inputs)
-    for x in (model, teacher):
-        x.model.layers[0].mlp.register_forward_pre_hook(lambda _, x: lengths.append(x[0].shape[:2]))
-    got = hf.token_divergence(model, teacher=teacher, share_prefixes=True, **inputs)
-    assert lengths.count((1, inputs["attention_mask"].sum() - 9)) == 2
-    assert_same(model, got, expected)
+        run(teacher_kwargs={"position_ids": None})
 
 
 def test_a_model_teaches_itself_from_other_inputs():
@@ -136,7 +106,7 @@ def test_a_model_teaches_itself_from_other_inputs():
 
 
 def test_images_reach_the_teacher():
-    model, teacher, inputs = tiny_vision_model(), tiny_vision_model(), batch(rows=2)
+    model, teacher, inputs = models.tiny_vision_model(), models.tiny_vision_model(), batch(rows=2)
     teacher.lm_head.weight.data *= 0.5
     inputs["input_ids"][:, :4] = IMAGE_TOKEN
     inputs["pixel_values"] = torch.randn(2, 3, 8, 8)
@@ -147,17 +117,15 @@ def test_images_reach_the_teacher():
 def test_the_students_embeddings_do_not():
     model, teacher, inputs = tiny_model(), tiny_model(seed=1), batch()
     expected, ids = own_divergence(model, teacher, **inputs), inputs.pop("input_ids")
-    inputs["inputs_embeds"] = model.get_input_embeddings()(ids)
+    inputs |= {"inputs_embeds": model.get_input_embeddings()(ids), "teacher": teacher}
     with pytest.raises(ValueError, match="inputs_embeds mean nothing to the teacher"):
-        hf.token_divergence(model, None, teacher=teacher, **inputs)
-    got = hf.token_divergence(
-        model, None, teacher=teacher, teacher_kwargs={"input_ids": ids}, **inputs
-    )
+        hf.token_divergence(model, None, **inputs)
+    got = hf.token_divergence(model, None, teacher_kwargs={"input_ids": ids}, **inputs)
     assert_same(model, got, expected)
 
 
 def test_autocast_reaches_both_heads():
-    model, teacher, inputs = tiny_model(), wider(), batch()
+    model, teacher, inputs = tiny_model(), tiny_teacher(), batch()
     with torch.autocast("cpu", torch.bfloat16):
         got = hf.token_divergence(model, teacher=teacher, **inputs)
         sides = [
@@ -169,22 +137,21 @@ def test_autocast_reaches_both_heads():
     assert_close(got.double(), expected, atol=1e-4, rtol=0)
 
 
-def test_inside_a_compiled_step():
-    model, teacher, inputs, graphs = tiny_model(), wider(), batch(), Graphs()
-    step = torch.compile(
-        lambda: hf.token_divergence(model, teacher=teacher, **inputs), backend=graphs
-    )
-    assert_same(model, step(), own_divergence(model, teacher, **inputs))
-    count = len(graphs)
-    step()
-    assert len(graphs) == count
-    assert graphs.hold_a_backbone()
-    torch.compiler.reset()
+@pytest.mark.parametrize("teaches", [True, False] if LONG else [True])
+def test_inside_a_compiled_step(teaches):
+    model, inputs = tiny_model("cohere"), batch() | ({"teacher": tiny_teacher()} if teaches else {})
+    step = partial(hf.token_divergence if teaches else hf.token_logprobs, model, **inputs)
+    expected = (own_divergence if teaches else models.own_logprobs)(model, **inputs)
+    models.assert_compiles_once(model, partial(torch.compile, lambda: step()), expected)
 
 
 @pytest.mark.parametrize("tail", ["bucket", "renormalize"])
 def test_a_stored_top_k_teaches(tail):
-    model, teacher, inputs = tiny_model("gemma2"), wider("cohere"), batch() | {"temperature": 1.5}
+    model, teacher, inputs = (
+        tiny_model("gemma2"),
+        tiny_teacher("cohere"),
+        batch() | {"temperature": 1.5},
+    )
     with torch.no_grad():
         top = hf.token_stats(teacher, outputs=(), return_top_k=5, **inputs).top_k
     p, ids = own_distribution(teacher, **inputs).topk(5)
@@ -219,7 +186,7 @@ def test_another_tokenizer_is_named(size, sign):
     ],
 )
 def test_bad_arguments_are_refused_before_the_teacher_runs(options, error, message):
-    teacher = wider()
+    teacher = tiny_teacher()
     teacher.register_forward_pre_hook(lambda *_: pytest.fail("the teacher ran"))
     with pytest.raises(error, match=message):
         hf.token_divergence(tiny_model(), **batch() | {"teacher": teacher} | options)

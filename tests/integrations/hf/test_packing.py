@@ -6,17 +6,8 @@ from torch.testing import assert_close
 import fastalign
 from fastalign.integrations import hf
 from fastalign.integrations.hf.packing import find_packing
-from tests.integrations.models import (
-    assert_matches_forward,
-    assert_same_gradients,
-    batch,
-    gradients,
-    own_logprobs,
-    tiny_model,
-    tiny_multimodal_rotary_model,
-    uneven_sum,
-    with_lora,
-)
+from tests.integrations import models
+from tests.integrations.models import assert_matches_forward, batch, own_logprobs, tiny_model
 
 LENGTHS = [7, 2, 1, 4]
 POSITIONS = torch.cat([torch.arange(length) for length in LENGTHS])[None]
@@ -28,60 +19,74 @@ MIXES = "lets a packed sequence see the one before it"
 
 
 def assert_each_as_alone(model, **boundaries):
-    got = hf.token_logprobs(model, TOKENS, TOKENS, **boundaries)
     expected = torch.cat([own_logprobs(model, ids, ids) for ids in TOKENS.split(LENGTHS, 1)], 1)
-    assert_close(got.double(), expected, atol=2e-5, rtol=0)
-    assert_same_gradients(gradients(model, uneven_sum(got)), gradients(model, uneven_sum(expected)))
+    models.assert_same(model, hf.token_logprobs(model, TOKENS, TOKENS, **boundaries), expected)
+
+
+def assert_refused(model, cause=MIXES, tokens=TOKENS, **boundaries):
+    with pytest.raises(ValueError, match=cause):
+        hf.token_logprobs(model, tokens, tokens, **boundaries)
+
+
+def assert_is_one_sequence(model, tokens=TOKENS, **boundaries):
+    assert_matches_forward(model, {"input_ids": tokens, "labels": tokens, **boundaries})
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize("family", ["llama", "gpt2", "cohere", "mixtral", "lora"])
 def test_packed_equals_each_sequence_alone(family, attention):
-    model = with_lora(tiny_model()) if family == "lora" else tiny_model(family)
+    model = models.with_lora(tiny_model()) if family == "lora" else tiny_model(family)
     model.set_attn_implementation(attention)
     assert_each_as_alone(model, position_ids=POSITIONS)
 
 
 @pytest.mark.parametrize("family", ["mamba", "recurrent_gemma"])
 def test_a_model_that_mixes_packed_sequences_is_refused(family):
-    model = tiny_model(family)
-    with pytest.raises(ValueError, match=MIXES):
-        hf.token_logprobs(model, TOKENS, TOKENS, position_ids=POSITIONS)
-    unpacked = torch.arange(TOKENS.shape[1])[None]
-    assert_matches_forward(model, {"input_ids": TOKENS, "labels": TOKENS, "position_ids": unpacked})
+    assert_refused(model := tiny_model(family), position_ids=POSITIONS)
+    assert_is_one_sequence(model, position_ids=torch.arange(TOKENS.shape[1])[None])
+    # Unmasked padding at a row's end needs no separation.
+    mask = (inputs := batch()).pop("attention_mask")
+    assert_matches_forward(model, inputs | {"position_ids": torch.arange(9) * mask})
 
 
-def test_an_attention_mask_would_join_the_sequences():
-    mask = torch.ones_like(TOKENS)
-    with pytest.raises(ValueError, match="Drop the attention_mask"):
-        hf.token_logprobs(tiny_model(), TOKENS, TOKENS, position_ids=POSITIONS, attention_mask=mask)
+def test_masks_that_would_join_the_sequences():
+    model, causal = tiny_model(), torch.ones_like(BLOCKS).tril()
+    for mask, cause in ((TOKENS > 0, "Drop the attention_mask"), (causal, "block-diagonal")):
+        assert_refused(model, cause, position_ids=POSITIONS, attention_mask=mask)
+    assert_is_one_sequence(tiny_model("falcon_h1"), attention_mask=causal)
 
 
-@pytest.mark.parametrize("filler", [0, 1])
-def test_padding_on_both_sides_is_not_packing(filler):
-    inputs = batch()
-    mask = inputs["attention_mask"]
-    mask[1, :2] = 0
-    positions = (mask.cumsum(1) - 1).masked_fill(mask == 0, filler)
+def test_boundaries_that_the_model_ignores():
+    for stated in ({"seq_idx": OWNER.int()}, {"cu_seq_lens_q": torch.tensor([0, 7, 9, 10, 14])}):
+        assert_refused(tiny_model(), f"{MIXES}.*position_ids that restart", **stated)
+
+
+def test_a_tree_mask_is_refused_and_not_scored_as_0():
+    mask, positions = torch.ones(1, 1, 12, 12).tril().bool(), torch.tensor([[*range(9), 6, 7, 8]])
+    mask[..., 9:, 6:9] = False
+    assert_refused(
+        tiny_model(), "is a tree", TOKENS[:, :12], attention_mask=mask, position_ids=positions
+    )
+
+
+@pytest.mark.parametrize("filler", [None, 0, 1, 50])
+def test_padding_on_either_side_or_in_the_middle_is_not_packing(filler):
+    mask = torch.tensor([[1, 1, 0, 0, 1, 1, 1], [0, 0, 1, 1, 1, 1, 0]])
+    positions, ids = mask.cumsum(1) - mask, TOKENS.view(2, 7)
+    positions = positions if filler is None else positions.masked_fill(mask == 0, filler)
+    inputs = {"input_ids": ids, "labels": ids.clone(), "attention_mask": mask}
+    inputs["labels"][1, :3] = inputs["labels"][1, -1] = -100
     assert_matches_forward(tiny_model(), inputs | {"position_ids": positions})
-
-
-def test_positions_of_another_shape():
-    with pytest.raises(
-        ValueError, match=r"position_ids have shape \(1, 13\), but labels \(1, 14\)"
-    ):
-        hf.token_logprobs(tiny_model(), TOKENS, TOKENS, position_ids=POSITIONS[:, 1:])
 
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_each_form_of_multimodal_positions_has_its_own_verdict(order):
-    model = tiny_multimodal_rotary_model()
+    model = models.tiny_multimodal_rotary_model()
     for positions in [POSITIONS.expand(4, 1, -1), POSITIONS.expand(3, 1, -1), POSITIONS][::order]:
         if len(positions) == 4:
             assert_each_as_alone(model, position_ids=positions)
         else:
-            with pytest.raises(ValueError, match=rf"{MIXES}.*\[4, B, T\]"):
-                hf.token_logprobs(model, TOKENS, TOKENS, position_ids=positions)
+            assert_refused(model, rf"{MIXES}.*\[4, B, T\]", position_ids=positions)
     assert_each_as_alone(model, position_ids=POSITIONS.expand(3, 1, -1), attention_mask=BLOCKS)
 
 
@@ -90,43 +95,20 @@ def test_an_image_is_not_packing():
     frames = torch.tensor([[2, 2, 2, 2], [2, 2, 3, 3], [2, 3, 2, 3]]).repeat(1, 2)
     words = torch.tensor([0, 1, 4, 5, 6, 7]).expand(3, -1)
     positions = torch.cat([words[:, :2], frames, words[:, 2:]], 1)[:, None]
-    model, inputs = tiny_multimodal_rotary_model(), {"input_ids": TOKENS, "labels": TOKENS}
-    assert_matches_forward(model, inputs | {"position_ids": positions})
-    with pytest.raises(ValueError, match=MIXES):
-        hf.token_logprobs(model, *[TOKENS.repeat(1, 2)] * 2, position_ids=positions.repeat(1, 1, 2))
+    assert_is_one_sequence(model := models.tiny_multimodal_rotary_model(), position_ids=positions)
+    assert_refused(model, tokens=TOKENS.repeat(1, 2), position_ids=positions.repeat(1, 1, 2))
 
 
 @pytest.mark.parametrize("positions", [POSITIONS, None], ids=["restarts", "no positions"])
 @pytest.mark.parametrize("mask", [BLOCKS, ADDITIVE], ids=["bool", "additive"])
 def test_a_block_diagonal_mask(mask, positions):
-    boundaries = {"attention_mask": mask, "position_ids": positions}
-    assert_each_as_alone(tiny_model(), **boundaries)
-    with pytest.raises(ValueError, match=MIXES):
-        hf.token_logprobs(tiny_model("falcon_h1"), TOKENS, TOKENS, **boundaries)
+    assert_each_as_alone(tiny_model(), attention_mask=mask, position_ids=positions)
+    assert_refused(tiny_model("falcon_h1"), attention_mask=mask, position_ids=positions)
 
 
 def test_a_mask_for_each_kind_of_layer():
     masks = dict.fromkeys(["full_attention", "sliding_attention"], ADDITIVE)
     assert_each_as_alone(tiny_model("gemma2"), attention_mask=masks)
-
-
-def test_a_causal_mask_would_join_the_sequences():
-    inputs = {
-        "input_ids": TOKENS,
-        "labels": TOKENS,
-        "attention_mask": BLOCKS.clone().fill_(1).tril(),
-    }
-    assert_matches_forward(tiny_model("falcon_h1"), inputs)
-    with pytest.raises(ValueError, match="Make the mask block-diagonal"):
-        hf.token_logprobs(tiny_model(), **inputs, position_ids=POSITIONS)
-
-
-@pytest.mark.parametrize(
-    "boundaries", [{"seq_idx": OWNER.int()}, {"cu_seq_lens_q": torch.tensor([0, 7, 9, 10, 14])}]
-)
-def test_boundaries_that_the_model_ignores(boundaries):
-    with pytest.raises(ValueError, match=f"{MIXES}.*position_ids that restart"):
-        hf.token_logprobs(tiny_model(), TOKENS, TOKENS, **boundaries)
 
 
 def test_separation_is_checked_again_after_a_hook():
@@ -135,24 +117,9 @@ def test_separation_is_checked_again_after_a_hook():
     hook = model.model.register_forward_pre_hook(
         lambda module, args, kwargs: (args, kwargs | {"position_ids": None}), with_kwargs=True
     )
-    with hook, pytest.raises(ValueError, match=MIXES):
-        hf.token_logprobs(model, TOKENS, TOKENS, position_ids=POSITIONS)
+    with hook:
+        assert_refused(model, position_ids=POSITIONS)
     assert_each_as_alone(model, position_ids=POSITIONS)
-
-
-@pytest.mark.parametrize("filler", [None, 0, 1, 50])
-def test_padding_in_the_middle_is_not_packing(filler):
-    mask, ids = torch.tensor([[1, 1, 0, 0, 1, 1, 1]]), TOKENS[:, :7]
-    positions = mask.cumsum(1) - mask
-    positions = positions if filler is None else positions.masked_fill(mask == 0, filler)
-    inputs = {"input_ids": ids, "labels": ids, "attention_mask": mask, "position_ids": positions}
-    assert_matches_forward(tiny_model(), inputs)
-
-
-def test_unmasked_padding_at_the_end_needs_no_separation():
-    inputs = batch()
-    mask = inputs.pop("attention_mask")
-    assert_matches_forward(tiny_model("mamba"), inputs | {"position_ids": torch.arange(9) * mask})
 
 
 def test_a_loss_takes_the_boundaries_from_the_statistics():
@@ -196,6 +163,5 @@ def test_a_flex_mask_must_keep_the_sequences_apart():
             lambda b, h, q, k: (k <= q) & (owner[b, q] == owner[b, k]),
         )
     )
-    with pytest.raises(ValueError, match="BlockMask lets a sequence see"):
-        hf.token_logprobs(tiny_model(), ids, ids, **causal)
+    assert_refused(tiny_model(), "BlockMask lets a sequence see", ids, **causal)
     assert find_packing(apart, ids).starts.nonzero().tolist() == [[0, 5], [1, 5]]

@@ -2,25 +2,19 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
 from accelerate.utils import convert_to_fp32
 from torch.testing import assert_close
 from torch.utils._pytree import tree_flatten, tree_unflatten
-from transformers import AutoModelForCausalLM, Trainer, TrainingArguments
+from transformers import AutoModelForCausalLM, LlamaForCausalLM, Trainer, TrainingArguments
 
 import fastalign as fa
 from fastalign.integrations import hf
-from tests.integrations.models import (
-    VOCAB,
-    Operators,
-    assert_same_gradients,
-    gradients,
-    own_logprobs,
-    tiny_model,
-    with_lora,
-)
+from tests.integrations import models
+from tests.integrations.models import VOCAB, Operators, assert_same_gradients, gradients, tiny_model
 from tests.integrations.sharing import forked_batch, packed
 from tests.integrations.steps import ARGUMENTS, assert_same_training, train
 
@@ -30,8 +24,15 @@ MODELS = {
     "softcap": lambda: tiny_model("gemma2"),
     "experts": lambda: tiny_model("mixtral", output_router_logits=True),
     "z-loss": lambda: tiny_model("bamba", **BAMBA),
-    "lora": lambda: with_lora(tiny_model("granite")),
+    "lora": lambda: models.with_lora(tiny_model("granite")),
 }
+
+
+ROWS = [
+    dict(zip(inputs, row, strict=True))
+    for inputs in (forked_batch(seed=seed) for seed in range(4))
+    for row in zip(*inputs.values(), strict=True)
+]
 
 
 def assert_same_loss(stock, patched, inputs):
@@ -39,7 +40,7 @@ def assert_same_loss(stock, patched, inputs):
     patched.train()(**inputs)
     with Operators() as seen:
         found = patched(**inputs).loss
-    assert not [shape for shape in seen.shapes if shape[-1:] == (VOCAB,) and len(shape) > 2]
+    assert not seen.built_logits()
     assert_close(found, expected)
     assert_same_gradients(gradients(patched, found), gradients(stock, expected))
 
@@ -59,21 +60,17 @@ def test_the_loss_is_the_models_own(name):
 
 
 def test_a_model_that_computes_the_mean_itself_ignores_the_keywords_too():
-    def build():
-        model = tiny_model()
+    class Inline(LlamaForCausalLM):
+        def forward(self, input_ids=None, labels=None, **kwargs):
+            output = super().forward(input_ids, **kwargs)
+            if labels is not None:
+                logits = output.logits[:, :-1].mT
+                output.loss = torch.nn.functional.cross_entropy(logits, labels[:, 1:])
+            return output
 
-        class Inline(type(model)):
-            def forward(self, input_ids=None, labels=None, **kwargs):
-                output = super().forward(input_ids, **kwargs)
-                if labels is not None:
-                    logits = output.logits[:, :-1].mT
-                    output.loss = torch.nn.functional.cross_entropy(logits, labels[:, 1:])
-                return output
-
-        model.__class__ = Inline
-        return model
-
-    assert_same_loss(build(), hf.patch(build()), forked_batch() | {"num_items_in_batch": 50})
+    stock, model = tiny_model(), tiny_model()
+    stock.__class__ = model.__class__ = Inline
+    assert_same_loss(stock, hf.patch(model), forked_batch() | {"num_items_in_batch": 50})
 
 
 def test_the_output_has_no_logits_and_can_be_passed_around():
@@ -102,24 +99,18 @@ def test_the_output_has_no_logits_and_can_be_passed_around():
     ],
 )
 def test_a_trainer_takes_the_stock_steps_evaluates_and_resumes(name, options, tmp_path):
-    rows = [
-        dict(zip(x, row, strict=True))
-        for x in map(forked_batch, ["right"] * 4, range(4))
-        for row in zip(*x.values(), strict=True)
-    ]
-
     def build(patch, folder):
         saving = {"save_strategy": "steps", "save_steps": 1, "max_steps": 3}
         args = TrainingArguments(tmp_path / folder, **ARGUMENTS | options | saving)
         metrics = None if name == "experts" else lambda x: {"mean": x.predictions.mean()}
-        return Trainer(patch(MODELS[name]()), args, train_dataset=rows, compute_metrics=metrics)
+        return Trainer(patch(MODELS[name]()), args, train_dataset=ROWS, compute_metrics=metrics)
 
     ours = build(hf.patch, "ours")
     with Operators() as seen:
         got = train(ours)
     assert bool(seen.arguments_of("linear_logprobs_bwd")) != ("label_smoothing_factor" in options)
     assert_same_training(got, train(stock := build(lambda x: x, "stock")))
-    found, expected = ours.evaluate(rows), stock.evaluate(rows)
+    found, expected = ours.evaluate(ROWS), stock.evaluate(ROWS)
     for key in {"eval_loss", "eval_mean"} & set(expected):
         assert found[key] == pytest.approx(expected[key], rel=1e-4)
     weights = []
@@ -151,56 +142,42 @@ def test_generating_saving_copying_pickling_and_unpatching(tmp_path):
 
 
 def test_unpatching_after_mixed_precision_has_wrapped_the_forward(tmp_path):
-    model, inputs = hf.patch(tiny_model()), forked_batch()
-    rows = [{name: x[row] for name, x in inputs.items()} for row in range(6)]
-    args = TrainingArguments(tmp_path, **ARGUMENTS | {"bf16": True})
-    changes, _ = train(Trainer(model, args, train_dataset=rows))
+    model, args = hf.patch(tiny_model()), TrainingArguments(tmp_path, **ARGUMENTS | {"bf16": True})
+    changes, _ = train(Trainer(model, args, train_dataset=ROWS))
     assert all(change.any() for change in changes.values())
     hf.unpatch(model)
-    assert model.train()(**inputs).logits.shape[-1] == VOCAB
+    assert model.train()(**forked_batch()).logits.shape[-1] == VOCAB
 
 
-def with_further_term():
-    model = tiny_model()
-    stock = model.forward
+def assert_refused(model, cause, **options):
+    before = dict(vars(model))
+    with pytest.raises(NotImplementedError, match=cause):
+        hf.patch(model, **options)
+    assert vars(model) == before
 
-    def forward(**kwargs):
-        output = stock(**kwargs)
+
+def test_patch_itself_refuses_and_leaves_the_model_as_it_was():
+    def with_a_further_term(**kwargs):
+        output = type(model).forward(model, **kwargs)
         if output.loss is not None:
             output.loss = output.loss + 1e-3 * output.logits.square().mean()
         return output
 
-    model.forward = forward
-    return model
-
-
-def with_own_function():
     model = tiny_model()
+    model.forward = with_a_further_term
+    assert_refused(model, "further term that reads the logits")
     model.loss_function = lambda logits, **_: logits.mean()
-    return model
-
-
-@pytest.mark.parametrize(
-    ("build", "options", "cause"),
-    [
-        (with_further_term, {}, "further term that reads the logits"),
-        (with_own_function, {}, "its loss_function is <lambda>"),
-        (lambda: tiny_model("bart", d_model=16, decoder_layers=1), {}, "its loss is its own"),
-        (lambda: tiny_model("bloom"), {"share_prefixes": True}, "attention interface"),
-    ],
-)
-def test_patch_itself_refuses_and_leaves_the_model_as_it_was(build, options, cause):
-    before = dict(vars(model := build()))
-    with pytest.raises(NotImplementedError, match=cause):
-        hf.patch(model, **options)
-    assert vars(model) == before
+    assert_refused(model, "its loss_function is <lambda>")
+    assert_refused(tiny_model("bloom"), "attention interface", share_prefixes=True)
+    for seed in range(60):  # A loss that does not shift is never taken for the mean by chance.
+        assert_refused(tiny_model("bart", seed), "its loss is its own")
 
 
 @pytest.mark.parametrize("inputs", [forked_batch("left"), packed(forked_batch())])
 def test_labels_as_trainers_pass_them(inputs):
     model, inputs = tiny_model(), dict(inputs)
     labels, ids = inputs.pop("labels"), inputs["input_ids"]
-    expected = own_logprobs(model, labels=labels, **inputs).float()
+    expected = models.own_logprobs(model, labels=labels, **inputs).float()
     assert_close(hf.token_logprobs(model, **inputs, mask=labels != -100), expected)
     every = hf.token_logprobs(model, **inputs)
     assert every.count_nonzero() == ids.count_nonzero() - 6
@@ -213,16 +190,9 @@ def test_labels_as_trainers_pass_them(inputs):
         for x, y in ((found, shifted), (every, labels))
     )
     assert_close(*means)
-    teacher = tiny_model(seed=1)
+    divergence = partial(hf.token_divergence, model, teacher=tiny_model(seed=1), **inputs)
     assert_close(
-        hf.token_divergence(model, labels=None, teacher=teacher, shift_labels=shifted, **inputs),
-        hf.token_divergence(model, labels=labels, teacher=teacher, **inputs).roll(-1, 1),
+        divergence(labels=None, shift_labels=shifted), divergence(labels=labels).roll(-1, 1)
     )
     with pytest.raises(ValueError, match="negative number"):
         hf.token_logprobs(model, **inputs, mask=labels)
-
-
-def test_a_loss_that_does_not_shift_is_never_taken_for_the_mean_by_chance():
-    for seed in range(60):
-        with pytest.raises(NotImplementedError, match="its loss is its own"):
-            hf.patch(tiny_model("bart", seed, d_model=16, decoder_layers=1, decoder_ffn_dim=8))

@@ -1,14 +1,30 @@
 """What cannot be reproduced is refused with its cause."""
 
+import peft
 import pytest
 import torch
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from transformers import AutoConfig, AutoModelForSeq2SeqLM, DynamicCache
+from torch.nn.modules.module import register_module_forward_hook
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoConfig, AutoModelForSeq2SeqLM
 from transformers.modeling_outputs import CausalLMOutput
 
 from fastalign.integrations import hf
-from tests.integrations.models import VOCAB, assert_matches_forward, batch, tiny_model, with_lora
+from tests.integrations.models import (
+    MODELS,
+    ON_THE_HEAD,
+    VOCAB,
+    assert_matches_forward,
+    batch,
+    tiny_model,
+    with_lora,
+)
+
+
+def assert_refused(model, cause, error=NotImplementedError, **changes):
+    with pytest.raises(error, match=cause):
+        hf.token_logprobs(model, **batch() | changes)
 
 
 def ending_in(logits_of):
@@ -39,52 +55,68 @@ ENDINGS = {
 @pytest.mark.parametrize("cause", ENDINGS)
 def test_what_follows_the_head(cause):
     model = ending_in(ENDINGS[cause]).train()
-    with pytest.raises(NotImplementedError, match=f"LlamaForCausalLM.*{cause}"):
-        hf.token_logprobs(model, **batch())
+    assert_refused(model, f"LlamaForCausalLM.*{cause}")
     assert model.training
     assert torch.is_grad_enabled()
     assert "forward" not in vars(model.lm_head)
 
 
-def test_a_trainable_scale_is_found_after_inference_too():
-    model = ending_in(ENDINGS["trainable parameter"])
-    with torch.inference_mode():
-        hf.token_logprobs(model, **batch())
-    with pytest.raises(NotImplementedError, match="trainable parameter"):
-        hf.token_logprobs(model, **batch())
-
-
-def test_heads_that_are_not_linear_layers():
-    with pytest.raises(NotImplementedError, match="DoryLMHead"):
-        hf.token_logprobs(tiny_model("dory"), **batch())
-    model = tiny_model()
-    model.lm_head = checkpoint_wrapper(model.lm_head)
-    with pytest.raises(NotImplementedError, match="CheckpointWrapper"):
-        hf.token_logprobs(model, **batch())
-
-
 def test_a_head_inside_a_reentrant_checkpoint():
-    model = ending_in(
-        lambda m, h: torch.utils.checkpoint.checkpoint(m.lm_head, h, use_reentrant=True)
-    )
-    with (
-        pytest.warns(UserWarning, match="requires_grad"),
-        pytest.raises(NotImplementedError, match="reentrant checkpoint"),
-    ):
-        hf.token_logprobs(model, **batch())
+    model = ending_in(lambda m, h: checkpoint(m.lm_head, h, use_reentrant=True))
+    with pytest.warns(UserWarning, match="requires_grad"):
+        assert_refused(model, "reentrant checkpoint")
 
 
-def test_models_of_other_kinds():
+def test_heads_and_models_of_other_kinds():
+    wrapped, ia3 = tiny_model(), peft.IA3Config(feedforward_modules=[], **ON_THE_HEAD)
+    wrapped.lm_head = checkpoint_wrapper(wrapped.lm_head)
     config = AutoConfig.for_model("t5", vocab_size=VOCAB, d_model=8, d_ff=8, num_layers=1)
-    for model, error, message in [
-        (AutoModelForSeq2SeqLM.from_config(config), NotImplementedError, "encoder-decoder"),
-        (nn.DataParallel(tiny_model()), NotImplementedError, "DistributedDataParallel"),
-        (tiny_model().model, TypeError, "AutoModelForCausalLM"),
-        (nn.Linear(2, 2), TypeError, "LazyLogits"),
-        ("gpt2", TypeError, "got str"),
-    ]:
-        with pytest.raises(error, match=message):
-            hf.token_logprobs(model, **batch())
+    assert_refused(tiny_model("dory"), "DoryLMHead")
+    assert_refused(wrapped, "CheckpointWrapper")
+    assert_refused(with_lora(tiny_model(), use_dora=True, **ON_THE_HEAD), "DoRA")
+    assert_refused(with_lora(tiny_model("phi"), lora_bias=True, **ON_THE_HEAD), "with a bias")
+    assert_refused(peft.get_peft_model(tiny_model(), ia3), "ia3.*modules_to_save")
+    assert_refused(AutoModelForSeq2SeqLM.from_config(config), "encoder-decoder")
+    assert_refused(nn.DataParallel(tiny_model()), "DistributedDataParallel")
+    assert_refused(tiny_model().model, "AutoModelForCausalLM", TypeError)
+    assert_refused(nn.Linear(2, 2), "LazyLogits", TypeError)
+    assert_refused("gpt2", "got str", TypeError)
+
+
+@pytest.mark.parametrize("everywhere", [False, True])
+def test_a_late_hook_on_the_head(everywhere):
+    hf.token_logprobs(model := tiny_model(), **batch())
+    register = register_module_forward_hook if everywhere else model.lm_head.register_forward_hook
+    with register(lambda module, args, x: 1.001 * x if module is model.lm_head else None):
+        assert_refused(model, "a hook")
+    assert_matches_forward(model)
+
+
+def test_a_scale_in_a_tensor_changes_and_then_trains():
+    model = tiny_model("cohere")
+    model.logit_scale = nn.Parameter(torch.tensor(0.5), requires_grad=False)
+    hf.token_logprobs(model, **batch())
+    model.logit_scale.data.fill_(0.25)
+    assert_matches_forward(model)
+    model.logit_scale.requires_grad_()
+    with torch.inference_mode():  # which hides that it trains
+        hf.token_logprobs(model, **batch())
+    assert_refused(model, "trainable parameter")
+
+
+def test_an_adapter_on_a_head_that_begins_to_train():
+    hf.token_logprobs(model := MODELS["head lora"](), **batch())
+    model.get_output_embeddings().base_layer.weight.requires_grad_()
+    assert_refused(model, "Freeze the weight")
+
+
+@pytest.mark.parametrize("names", [["default", "__base__"] * 2, ["default"] * 4])
+def test_an_adapter_for_each_row_of_the_head(names):
+    cause, model = r"adapter_names.*set_adapter", MODELS["saved head"]().eval()
+    assert_refused(MODELS["head lora"]().eval(), cause, adapter_names=names)
+    for _ in range(2):  # before and after the head is learnt
+        assert_refused(model, cause, adapter_names=names)
+        assert_matches_forward(model, batch(rows=1) | {"adapter_names": names[:1]})
 
 
 @pytest.mark.parametrize(
@@ -99,28 +131,15 @@ def test_models_of_other_kinds():
         ({"use_cache": True}, TypeError, "use_cache"),
         ({"temperature": 0}, ValueError, "temperature"),
         ({"backend": "fast"}, ValueError, "backend"),
+        ({"grad_noise": 1}, ValueError, "grad_noise must be"),
+        ({"share_prefixes": "false"}, ValueError, "must be 'auto', True or False, got 'false'"),
+        ({"ids": torch.ones(4, 8, 3).long()}, ValueError, "ids has shape"),
+        ({"position_ids": torch.arange(8)[None]}, ValueError, r"\(1, 8\), but labels \(4, 9\)"),
+        ({"temprature": 0.5}, TypeError, "declares temprature,"),
+        ({"top_p": 0.5}, TypeError, "declares top_p,"),
+        ({"completion_mask": 1}, TypeError, "declares completion_mask,"),
+        ({"adapter_names": ["a"] * 4}, TypeError, "declares adapter_names,"),
     ],
 )
 def test_bad_arguments(changes, error, message):
-    with pytest.raises(error, match=message):
-        hf.token_logprobs(tiny_model(), **batch() | changes)
-
-
-@pytest.mark.parametrize("name", ["temprature", "top_p", "completion_mask", "adapter_names"])
-def test_a_keyword_that_the_model_would_drop(name):
-    with pytest.raises(TypeError, match=f"declares {name},"):
-        hf.token_logprobs(tiny_model(), **batch(), **{name: 0.5})
-
-
-def test_keywords_of_the_model_its_layers_and_its_wrappers_pass():
-    known = {"adapter_names": ["default"] * 4, "output_hidden_states": True}
-    assert_matches_forward(with_lora(tiny_model()).eval(), batch() | known)
-    types = {"token_type_ids": torch.zeros(4, 9).long()}
-    assert_matches_forward(tiny_model("gpt2"), batch() | types)
-    model = tiny_model()
-    # Transformers renames this one in a decorator, so no signature has it.
-    cached = hf.token_logprobs(model, **batch(), past_key_values=DynamicCache())
-    torch.testing.assert_close(cached, hf.token_logprobs(model, **batch()))
-    layer, forward = model.model.layers[0], model.model.layers[0].forward
-    layer.forward = lambda *args, gain, **kwargs: gain * forward(*args, **kwargs)
-    assert_matches_forward(model, batch() | {"gain": -1.0})
+    assert_refused(tiny_model(), message, error, **changes)

@@ -9,6 +9,7 @@ from itertools import product
 import peft
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.testing import assert_close
 from torch.utils.checkpoint import create_selective_checkpoint_contexts
@@ -17,19 +18,17 @@ from transformers.integrations.neftune import neftune_post_forward_hook
 
 from fastalign.integrations import hf
 from fastalign.integrations.hf.sharing.trie import Rows, Trie
+from tests.integrations import models
 from tests.integrations.families.small import small_model
 from tests.integrations.flash import use_stand_in
-from tests.integrations.models import (
-    Graphs,
-    assert_matches_forward,
-    assert_same_gradients,
-    gradients,
-    own_logprobs,
-    tiny_model,
-    uneven_sum,
-    with_lora,
+from tests.integrations.models import assert_matches_forward, assert_near, own_logprobs, tiny_model
+from tests.integrations.sharing import (
+    assert_shares_exactly,
+    attending,
+    forked_batch,
+    numbered,
+    packed,
 )
-from tests.integrations.sharing import assert_shares_exactly, attending, forked_batch, packed
 
 WINDOWS = {"num_hidden_layers": 2, "sliding_window": 3, "num_key_value_heads": 1}
 
@@ -38,18 +37,22 @@ def shared(model, **inputs):
     return hf.token_stats(model, **inputs, share_prefixes=True)
 
 
-@pytest.mark.parametrize("padding", ["right", "left", "both", "within"])
+@pytest.mark.parametrize("padding", ["right", "left", "both", "within", "packed"])
 @pytest.mark.parametrize("attention", ["sdpa", "eager", "flash_attention_2"])
 def test_padding_attention_and_windows(padding, attention, monkeypatch):
-    model = tiny_model(
-        "gemma3_text", **WINDOWS, layer_types=["sliding_attention", "full_attention"]
-    )
+    layers = ["sliding_attention", "full_attention"]
+    model = tiny_model("gemma3_text", **WINDOWS, layer_types=layers)
     kernel_calls = use_stand_in(monkeypatch)
     model.config._attn_implementation = attention
-    inputs = forked_batch(padding)
+    if padding == "packed":
+        inputs = packed(forked_batch())
+        bounds = F.pad(inputs["position_ids"][0], (0, 1)).eq(0).nonzero()[:, 0].int()
+        stated = inputs | {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds}
+        stated |= {"max_length_q": 13, "max_length_k": 13}
+    else:
+        stated = numbered(inputs := forked_batch(padding))
     assert_shares_exactly(model, inputs)
-    positions = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
-    assert_shares_exactly(model, inputs | {"position_ids": positions})
+    assert_shares_exactly(model, stated)
     assert bool(kernel_calls) == (attention == "flash_attention_2")
 
 
@@ -61,8 +64,7 @@ def test_without_a_mask_and_with_learnt_positions(family, attention, monkeypatch
     model = tiny_model(family, **WINDOWS if family == "mistral" else {})
     use_stand_in(monkeypatch)
     model.config._attn_implementation = attention
-    inputs = forked_batch("within")
-    assert_shares_exactly(model, inputs)
+    assert_shares_exactly(model, inputs := forked_batch("within"))
     del inputs["attention_mask"]
     assert_shares_exactly(model, inputs)
 
@@ -75,7 +77,7 @@ def test_the_layers_see_each_prefix_once(padding):
     prefixes = {tuple(row[: end + 1]) for row in rows for end in range(len(row))}
     seen = []
     model.model.layers[0].mlp.register_forward_pre_hook(lambda _, x: seen.append(x[0].shape[:2]))
-    stats = shared(model, **inputs, position_ids=(real.cumsum(1) - 1).clamp(min=0))
+    stats = shared(model, **numbered(inputs))
     assert seen[-1] == (1, len(prefixes))
     assert stats.saved_share.shape == ()
     assert stats.saved_share.item() == pytest.approx(1 - len(prefixes) / real.numel())
@@ -124,44 +126,35 @@ def test_rotary_scaling_that_padding_sets_off():
     rope |= {"short_factor": [1.0] * 4, "long_factor": [4.0] * 4, "factor": 4.0}
     model, inputs = tiny_model(rope_parameters=rope, max_position_embeddings=64), forked_batch()
     padding = {"input_ids": 0, "attention_mask": 0, "labels": -100}
-    pad = torch.nn.functional.pad
-    assert_shares_exactly(model, {k: pad(x, (0, 6), value=padding[k]) for k, x in inputs.items()})
+    assert_shares_exactly(model, {k: F.pad(x, (0, 6), value=padding[k]) for k, x in inputs.items()})
 
 
 @pytest.mark.parametrize("kind", ["reentrant", "non-reentrant", "wrapper"])
 def test_checkpointed_lora_with_other_calls_before_backward(kind):
     base = tiny_model("mistral", **WINDOWS)
-    model, inputs = with_lora(base).train(), forked_batch()
+    model, inputs, other = models.with_lora(base).train(), forked_batch(), forked_batch("left")
     if kind == "wrapper":
         base.model.layers = torch.nn.ModuleList(map(checkpoint_wrapper, base.model.layers))
     else:
-        model.gradient_checkpointing_enable({"use_reentrant": kind == "reentrant"})
-    expected = gradients(model, uneven_sum(own_logprobs(model, **inputs)))
+        models.checkpointed(model, kind == "reentrant")
     logprobs = shared(model, **inputs).logprobs
-    other = forked_batch("left")
     with torch.no_grad(), model.disable_adapter():
-        reference = shared(model, **other).logprobs
-        assert_close(reference.double(), own_logprobs(model, **other), atol=2e-5, rtol=0)
-    assert_same_gradients(gradients(model, uneven_sum(logprobs)), expected)
+        assert_near(shared(model, **other).logprobs, own_logprobs(model, **other))
+    models.assert_same(model, logprobs, own_logprobs(model, **inputs))
 
 
-@pytest.mark.parametrize(
-    "options",
-    [{"target_modules": ["q_proj", "lm_head"]}, {"trainable_token_indices": {"lm_head": [40, 5]}}],
-    ids=["lora", "tokens"],
-)
-def test_an_adapter_on_the_head(options):
-    assert_shares_exactly(with_lora(tiny_model(), **options), forked_batch())
+@pytest.mark.parametrize("name", ["head lora", "tokens"])
+def test_an_adapter_on_the_head(name):
+    assert_shares_exactly(models.MODELS[name](), forked_batch())
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_a_reference_model(mode):
-    model, inputs = tiny_model("mistral", **WINDOWS), forked_batch("both")
-    with mode():
+def test_inference_mode_and_then_training():
+    model, inputs = tiny_model("gemma2", **WINDOWS), forked_batch("both")
+    with torch.inference_mode():
         stats = shared(model, **inputs)
-        assert_close(stats.logprobs.double(), own_logprobs(model, **inputs), atol=2e-5, rtol=0)
+        assert_near(stats.logprobs, own_logprobs(model, **inputs))
     assert stats.saved_share > 0
-    assert not stats.logprobs.requires_grad
+    assert_shares_exactly(model, inputs)
 
 
 def test_one_padded_row_and_a_row_of_padding_alone():
@@ -169,12 +162,6 @@ def test_one_padded_row_and_a_row_of_padding_alone():
     assert_shares_exactly(model, {name: x[1:2] for name, x in inputs.items()})
     inputs["attention_mask"][0], inputs["labels"][0] = 0, -100
     assert_shares_exactly(model, inputs)
-
-
-def test_other_inputs_of_the_layers_are_refused():
-    inputs = forked_batch()
-    with pytest.raises(NotImplementedError, match="take token_type_ids"):
-        shared(tiny_model("bert"), **inputs, token_type_ids=inputs["attention_mask"])
 
 
 def test_experts_and_hidden_states_are_in_the_batch_layout():
@@ -187,49 +174,49 @@ def test_experts_and_hidden_states_are_in_the_batch_layout():
     assert_close(got.aux_loss, expected.aux_loss)
     assert_close(got.router_logits, [x * real.view(-1, 1) for x in expected.router_logits])
     losses = (stats.aux_loss + stats.hidden[real].sin().mean() for stats in (got, expected))
-    assert_same_gradients(*(gradients(model, loss) for loss in losses))
-
-
-def test_half_precision_passes_the_probe():
-    model, inputs = tiny_model(num_hidden_layers=2), forked_batch()
-    with torch.autocast("cpu", torch.bfloat16):
-        got, expected = shared(model, **inputs).logprobs, own_logprobs(model, **inputs).float()
-    assert_close(got, expected, atol=0.05, rtol=0)
+    models.assert_same_gradients(*(models.gradients(model, loss) for loss in losses))
 
 
 def test_a_compiled_model_stays_compiled():
-    model, inputs, graphs = tiny_model(), forked_batch(), Graphs()
-    torch.compiler.reset()
-    got = shared(torch.compile(model, backend=graphs), **inputs)
-    assert graphs.hold_a_backbone()
+    model, inputs = tiny_model(), forked_batch()
+
+    def step(compiled):
+        stats = shared(compiled, **inputs)
+        assert stats.saved_share > 0
+        return stats.logprobs
+
+    def compile(backend):
+        return partial(step, torch.compile(model, backend=backend))
+
+    models.assert_compiles_once(model, compile, own_logprobs(model, **inputs))
     whole = torch.compile(model, backend="eager", fullgraph=True)  # with the dispatcher installed
     assert_close(own_logprobs(whole, **inputs), own_logprobs(model, **inputs))
-    assert got.saved_share > 0
-    assert_close(got.logprobs.double(), own_logprobs(model, **inputs), atol=2e-5, rtol=0)
 
 
-def test_the_model_is_left_as_it_was(tmp_path):
-    model, inputs = tiny_model(), forked_batch()
-    prompt = {"input_ids": inputs["input_ids"][:1, :5], "max_new_tokens": 4, "do_sample": False}
-    generated, config = model.generate(**prompt), copy.deepcopy(vars(model.config))
-    expected = shared(model, **inputs).logprobs
-    assert vars(model.config) == config
-    assert torch.equal(model.generate(**prompt), generated)
-    model.save_pretrained(tmp_path)
+def test_the_model_is_left_as_it_was_even_by_an_error(tmp_path):
+    def state():
+        generated = model.generate(inputs["input_ids"][:1, :5], max_new_tokens=4, do_sample=False)
+        parts = [(set(vars(module)), len(module._forward_hooks)) for module in model.modules()]
+        return generated.tolist(), parts, copy.deepcopy(vars(model.config))
+
+    model, inputs = tiny_model("qwen3"), forked_batch()
+    before, expected = state(), shared(model, **inputs).logprobs
+    with pytest.raises(IndexError, match="500"):
+        shared(model, **inputs | {"labels": torch.full_like(inputs["labels"], 500)})
+    assert state() == before
     pickled = pickle.dumps(model)
     assert b"fastalign" not in pickled
+    model.save_pretrained(tmp_path)
     loaded = AutoModelForCausalLM.from_pretrained(tmp_path)
     for other in (copy.deepcopy(model), pickle.loads(pickled), loaded):
         assert_close(shared(other, **inputs).logprobs, expected)
 
 
 @pytest.mark.parametrize("mode", ["auto", True])
-@pytest.mark.parametrize(
-    "build",
-    [lambda: tiny_model(attention_dropout=0.3), lambda: with_lora(tiny_model(), lora_dropout=0.3)],
-)
-def test_rows_with_dropout_stay_apart_and_lose_their_padding(build, mode, caplog):
-    model, inputs = build().train(), forked_batch()
+@pytest.mark.parametrize("lora", [False, True])
+def test_rows_with_dropout_stay_apart_and_lose_their_padding(lora, mode, caplog):
+    model, inputs = tiny_model(attention_dropout=0.0 if lora else 0.3), forked_batch()
+    model = (models.with_lora(model, lora_dropout=0.3) if lora else model).train()
     for _ in range(2):
         stats = hf.token_stats(model, **inputs, share_prefixes=mode)
     assert torch.equal(inputs["input_ids"][1], inputs["input_ids"][5])
@@ -250,50 +237,11 @@ def test_neftune_draws_the_stock_noise():
     assert_close(results[0].logprobs, results[1].logprobs, atol=2e-5, rtol=0)
 
 
-@pytest.mark.parametrize("attention", ["sdpa", "eager", "flash_attention_2"])
-def test_packed_rows(attention, monkeypatch):
-    model = tiny_model(
-        "gemma3_text", **WINDOWS, layer_types=["sliding_attention", "full_attention"]
-    )
-    use_stand_in(monkeypatch)
-    model.config._attn_implementation = attention
-    inputs = packed(forked_batch())
-    assert_shares_exactly(model, inputs)
-    bounds = torch.nn.functional.pad(inputs["position_ids"][0], (0, 1)).eq(0).nonzero()[:, 0].int()
-    stated = {
-        "cu_seq_lens_q": bounds,
-        "cu_seq_lens_k": bounds,
-        "max_length_q": 13,
-        "max_length_k": 13,
-    }
-    assert_shares_exactly(model, inputs | stated)
-
-
 @pytest.mark.parametrize("padding", ["right", "left", "within"])
 @pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_next", "lfm2", "falcon_h1"])
 def test_hybrids_with_checkpointing(family, padding):
-    model, inputs = tiny_model(family).train(), forked_batch(padding)
-    model.gradient_checkpointing_enable()
-    positions = (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)
-    assert_shares_exactly(model, inputs | {"position_ids": positions}, ["segments"])
-
-
-@pytest.mark.parametrize(
-    ("family", "changes", "cause"),
-    [
-        ("mpt", {}, "attention interface"),
-        ("bloom", {}, "attention interface"),
-        ("mamba", {}, "recurrent|interface"),
-        ("llama", {"is_causal": False}, "not causal"),
-        ("bert", {"is_decoder": False}, "not causal"),
-        ("llama4_text", {"intermediate_size_mlp": 8}, "attn_temperature_tuning"),
-    ],
-)
-def test_models_that_are_refused(family, changes, cause, caplog):
-    model, inputs = tiny_model(family, **changes), forked_batch()
-    with pytest.raises(NotImplementedError, match=cause):
-        shared(model, **inputs)
-    assert_auto_carries_on(model, inputs, cause, caplog)
+    model = models.checkpointed(tiny_model(family))
+    assert_shares_exactly(model, numbered(forked_batch(padding)), ["segments"])
 
 
 def assert_auto_carries_on(model, inputs, cause, caplog):
@@ -305,20 +253,41 @@ def assert_auto_carries_on(model, inputs, cause, caplog):
     assert re.search(cause, record.getMessage())
 
 
-@pytest.mark.parametrize(
-    ("family", "changes", "cause"),
-    [
-        ("roberta", {"is_decoder": True}, "numbers its positions"),
-        ("bart", {"d_model": 16, "decoder_layers": 1, "decoder_ffn_dim": 8}, "from position_ids"),
-    ],
-)
-def test_positions_that_half_precision_would_hide_are_refused(family, changes, cause):
-    model = tiny_model(family, **changes).bfloat16()
-    for name, parameter in model.named_parameters():
+def with_faint_positions(model):
+    """Half precision would hide these, if the probe only compared results."""
+    for name, parameter in model.bfloat16().named_parameters():
         if "position" in name:
             parameter.data *= 0.05
-    with pytest.raises(NotImplementedError, match=cause):
-        shared(model, **forked_batch())
+    return model
+
+
+def test_models_and_inputs_that_are_refused(caplog):
+    ids, llama = torch.arange(3, 9).repeat(2, 1), tiny_model()
+    for model, inputs, cause in [
+        (tiny_model("mpt"), {}, "attention interface"),
+        (tiny_model("bloom"), {}, "attention interface"),
+        (tiny_model("mamba"), {}, "recurrent|interface"),
+        (tiny_model(is_causal=False), {}, "not causal"),
+        (tiny_model("bert", is_decoder=False), {}, "not causal"),
+        (tiny_model("bert"), {"token_type_ids": 0 * ids}, "take token_type_ids"),
+        (tiny_model("llama4_text", intermediate_size_mlp=8), {}, "attn_temperature_tuning"),
+        (with_faint_positions(tiny_model("roberta", is_decoder=True)), {}, "numbers its positions"),
+        (with_faint_positions(tiny_model("bart")), {}, "from position_ids"),
+        (llama, {"input_ids": None, "inputs_embeds": torch.randn(2, 6, 16)}, "inputs_embeds"),
+        (llama, {"is_causal": False}, "is_causal"),
+        (llama, {"attention_mask": ids // 3}, "mark packed sequences"),
+        (tiny_model(), {"position_ids": torch.tensor([[0, 1, 2, 7, 8, 9]])}, "position_ids jump"),
+        (llama, {"attention_mask": torch.ones(2, 1, 6, 6).tril().bool()}, "2-D attention"),
+        (models.MODELS["lora"]().eval(), {"adapter_names": ["default"] * 2}, "adapter_names"),
+        (models.with_lora(tiny_model(), alora_invocation_tokens=[5]), {}, "activated LoRA"),
+        (peft.get_peft_model(tiny_model(), models.prompt_tuning()), {}, "prompt or prefix tuning"),
+    ]:
+        inputs = {"input_ids": ids, "labels": ids} | inputs
+        with pytest.raises(NotImplementedError, match=cause):
+            shared(model, **inputs)
+        assert_auto_carries_on(model, inputs, cause, caplog)
+    with pytest.raises(NotImplementedError, match="a cache"):
+        shared(llama, input_ids=ids, labels=ids, past_key_values=DynamicCache())
 
 
 def test_mixing_with_a_weight_of_zero_is_found_after_a_first_verdict():
@@ -329,39 +298,12 @@ def test_mixing_with_a_weight_of_zero_is_found_after_a_first_verdict():
         shared(model, **inputs)
 
 
-def test_inputs_that_are_refused(caplog):
-    ids = torch.arange(3, 9).repeat(2, 1)
-    tuned = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2)
-    for model, inputs, cause in [
-        (
-            tiny_model(),
-            {"input_ids": None, "inputs_embeds": torch.randn(2, 6, 16)},
-            "inputs_embeds",
-        ),
-        (tiny_model(), {"is_causal": False}, "is_causal"),
-        (tiny_model(), {"attention_mask": ids // 3}, "mark packed sequences"),
-        (tiny_model(), {"position_ids": torch.tensor([[0, 1, 2, 7, 8, 9]])}, "position_ids jump"),
-        (tiny_model(), {"attention_mask": torch.ones(2, 1, 6, 6).tril().bool()}, "2-D attention"),
-        (with_lora(tiny_model()).eval(), {"adapter_names": ["default"] * 2}, "adapter_names"),
-        (with_lora(tiny_model(), alora_invocation_tokens=[5]), {}, "activated LoRA"),
-        (peft.get_peft_model(tiny_model(), tuned), {}, "prompt or prefix tuning"),
-    ]:
-        inputs = {"input_ids": ids, "labels": ids} | inputs
-        with pytest.raises(NotImplementedError, match=cause):
-            shared(model, **inputs)
-        assert_auto_carries_on(model, inputs, cause, caplog)
-    with pytest.raises(NotImplementedError, match="a cache"):
-        shared(tiny_model(), input_ids=ids, labels=ids, past_key_values=DynamicCache())
-    with pytest.raises(ValueError, match="must be 'auto', True or False, got 'false'"):
-        hf.token_logprobs(tiny_model(), ids, ids, share_prefixes="false")
-
-
 def test_auto_leaves_the_batch_to_a_users_hook_and_to_replaced_attention(caplog, monkeypatch):
     model, inputs = tiny_model(), forked_batch()
     with model.model.layers[0].register_forward_hook(lambda *_: None):
         assert_auto_carries_on(model, inputs, "hooks", caplog)
-    stock = torch.nn.functional.scaled_dot_product_attention
-    monkeypatch.setattr(torch.nn.functional, stock.__name__, lambda *x, **y: stock(*x, **y))
+    stock = F.scaled_dot_product_attention
+    monkeypatch.setattr(F, stock.__name__, lambda *x, **y: stock(*x, **y))
     assert_auto_carries_on(model, inputs, "context or sequence parallelism", caplog)
 
 
@@ -394,13 +336,9 @@ def test_attention_that_is_causal_only_by_its_mask():
 
 
 def test_a_selective_checkpoint_that_saves_most_operations():
-    def policy(_, operator, *args, **kwargs):
-        return operator == torch.ops.aten.add.Tensor
-
-    model, inputs = tiny_model("mistral", **WINDOWS).train(), forked_batch()
-    contexts = partial(create_selective_checkpoint_contexts, policy)
-    model.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": contexts})
-    assert_shares_exactly(model, inputs, ["joined"])
+    contexts = partial(create_selective_checkpoint_contexts, [torch.ops.aten.add.Tensor])
+    model = models.checkpointed(tiny_model("mistral", **WINDOWS), context_fn=contexts)
+    assert_shares_exactly(model, forked_batch(), ["joined"])
 
 
 def test_auto_leaves_a_compiled_stack_and_does_not_pad_a_skewed_packed_row():

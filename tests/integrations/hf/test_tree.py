@@ -1,6 +1,7 @@
 """What a step over a tree computes and holds, how it is cut up, and what its probes cost."""
 
 import pickle
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -10,16 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fastalign.integrations import hf
 from fastalign.integrations.hf.sharing import flash, probe
+from tests.integrations import models
 from tests.integrations.flash import use_stand_in
-from tests.integrations.models import (
-    Operators,
-    assert_same_gradients,
-    gradients,
-    own_logprobs,
-    tiny_model,
-    uneven_sum,
-    with_lora,
-)
+from tests.integrations.models import Operators, gradients, own_logprobs, tiny_model
 from tests.integrations.sharing import assert_shares_exactly, attending, forked_batch, padded
 
 
@@ -46,11 +40,9 @@ def test_nothing_has_the_size_of_the_batch_until_hidden_is_read(attention):
     expected = hf.token_stats(model, **inputs, share_prefixes=False).hidden
     with torch.no_grad():
         assert stats.hidden.requires_grad
+        unread = pickle.dumps(hf.token_stats(model, **inputs))
     assert_close(stats.hidden, expected, atol=1e-4, rtol=0)
-    with torch.no_grad():
-        assert_close(
-            pickle.loads(pickle.dumps(hf.token_stats(model, **inputs))).hidden, stats.hidden
-        )
+    assert_close(pickle.loads(unread).hidden, stats.hidden)
 
 
 def test_a_prompt_is_attended_once():
@@ -82,20 +74,21 @@ def test_every_field_and_option_lines_up_with_the_labels():
         {"ids": ids, "temperature": torch.linspace(0.5, 2, 6)},
         {"support": torch.cat([ids, inputs["input_ids"][..., None]], -1)},
     ):
-        got, expected = (
-            hf.token_stats(model, **inputs, **options, share_prefixes=mode)
-            for mode in (True, False)
-        )
+        run = partial(hf.token_stats, model, **inputs, **options)
+        got, expected = run(share_prefixes=True), run(share_prefixes=False)
         for name in ("logprobs", "entropy", "is_top1", "logsumexp", "id_logprobs"):
             assert_close(getattr(got, name), getattr(expected, name), atol=2e-5, rtol=0)
         if got.top_k is not None:
             assert torch.equal(got.top_k.ids, expected.top_k.ids)
-    with pytest.raises(ValueError, match="ids has shape"):
-        hf.token_stats(model, **inputs, ids=ids[:, 1:])
-    nothing = inputs | {"labels": torch.full_like(inputs["labels"], -100)}
-    assert not any(
-        x.any() for x in gradients(model, hf.token_logprobs(model, **nothing).sum()).values()
-    )
+
+
+@pytest.mark.parametrize("mode", [False, True])
+def test_nothing_live_gives_zero_gradients(mode):
+    model, inputs = tiny_model(), forked_batch()
+    inputs["labels"].fill_(-100)
+    got = gradients(model, hf.token_logprobs(model, **inputs, share_prefixes=mode).sum())
+    assert got.keys() == dict(model.named_parameters()).keys()
+    assert not any(gradient.any() for gradient in got.values())
 
 
 @pytest.mark.parametrize("window", [None, 3])
@@ -118,11 +111,11 @@ def test_a_flash_kernel_with_a_wrong_gradient_is_not_used(monkeypatch):
     use_stand_in(monkeypatch, for_sdpa=True)
     check, right = flash._is_right.__wrapped__, flash.torch_compat.varlen_attention
     assert check(torch.device("cpu"), torch.float32, 4, 2, 8)
-    monkeypatch.setattr(
-        flash.torch_compat,
-        "varlen_attention",
-        lambda q, k, *others, **named: right(q, 0.9 * k + 0.1 * k.detach(), *others, **named),
-    )
+
+    def wrong(q, k, *others, **named):
+        return right(q, 0.9 * k + 0.1 * k.detach(), *others, **named)
+
+    monkeypatch.setattr(flash.torch_compat, "varlen_attention", wrong)
     assert not check(torch.device("cpu"), torch.float32, 4, 2, 8)
 
 
@@ -137,18 +130,7 @@ def test_a_nan_reaches_its_own_row_alone(family, way):
     with attending(way):
         found = hf.token_logprobs(model, **inputs, share_prefixes=True)
     assert found[0, 8:].isnan().all()
-    assert_close(found[1:].double(), expected[1:], atol=2e-5, rtol=0)
-
-
-def test_a_tree_mask_is_refused_and_not_scored_as_0():
-    ids, mask = torch.arange(3, 15)[None], torch.ones(12, 12).tril().bool()
-    mask[9:, 6:9] = False
-    inputs = {
-        "attention_mask": mask[None, None],
-        "position_ids": torch.tensor([[*range(9), 6, 7, 8]]),
-    }
-    with pytest.raises(ValueError, match="is a tree"):
-        hf.token_logprobs(tiny_model(), ids, ids, **inputs)
+    models.assert_near(found[1:], expected[1:])
 
 
 def test_the_probes_run_once_on_a_few_tokens_whatever_checkpointing_adds():
@@ -170,27 +152,23 @@ def test_the_probes_run_once_on_a_few_tokens_whatever_checkpointing_adds():
     assert widths == [340] * 3
 
 
-def test_a_first_call_under_autocast_gives_every_gradient():
-    model, inputs = tiny_model(), forked_batch()
+def test_a_first_call_under_autocast_shares_and_gives_every_gradient():
+    model, inputs = tiny_model(num_hidden_layers=2), forked_batch()
     with torch.autocast("cpu", torch.bfloat16):
-        loss = hf.token_logprobs(model, **inputs).sum()
-    assert len(gradients(model, loss)) == len(list(model.parameters()))
-
-
-def test_a_model_that_is_its_own_teacher_under_autocast_gets_every_gradient():
-    model, inputs = tiny_model(), forked_batch()
+        got = hf.token_logprobs(model, **inputs, share_prefixes=True)
+        assert_close(got, own_logprobs(model, **inputs).float(), atol=0.05, rtol=0)
     hint = {"input_ids": inputs["input_ids"].flip(0)}
-    with torch.autocast("cpu", torch.bfloat16):
-        loss = hf.token_divergence(model, **inputs, teacher=model, teacher_kwargs=hint).sum()
-    assert len(gradients(model, loss)) == len(list(model.parameters()))
+    with torch.autocast("cpu", torch.bfloat16):  # A teacher's forward must leave no casts either.
+        taught = hf.token_divergence(model, **inputs, teacher=model, teacher_kwargs=hint)
+    for found in (got, taught):
+        assert len(gradients(model, found.sum())) == len(list(model.parameters()))
 
 
 def test_activated_lora_with_checkpointing():
-    model, inputs = with_lora(tiny_model(), alora_invocation_tokens=[5]).train(), forked_batch()
+    model, inputs = models.with_lora(tiny_model(), alora_invocation_tokens=[5]), forked_batch()
     inputs["input_ids"][:, 2] = 5
-    model.gradient_checkpointing_enable({"use_reentrant": False})
-    got = gradients(model, uneven_sum(hf.token_logprobs(model, **inputs)))
-    assert_same_gradients(got, gradients(model, uneven_sum(own_logprobs(model, **inputs))))
+    got = gradients(model, hf.token_logprobs(models.checkpointed(model), **inputs).sum())
+    models.assert_same_gradients(got, gradients(model, own_logprobs(model, **inputs).sum()))
 
 
 def test_tf32_set_the_new_way_widens_the_probes_tolerance():

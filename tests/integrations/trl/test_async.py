@@ -2,7 +2,6 @@
 
 import itertools
 import queue
-from types import SimpleNamespace
 from unittest.mock import MagicMock
 
 import numpy as np
@@ -12,7 +11,8 @@ import torch.nn.functional as F
 from trl.trainer import async_grpo_trainer as module
 
 from fastalign.integrations.trl import patch
-from tests.integrations.trl.trainers import assert_same_training, make_trainer, train
+from tests.integrations.steps import assert_same_training, train
+from tests.integrations.trl.trainers import make_trainer
 
 
 def attend(query, key, value, *, cu_seqlens_q, cu_seqlens_k, softmax_scale, **_):
@@ -59,9 +59,7 @@ def build(tmp_path, monkeypatch):
     for name in ("AsyncVLLMClient", "WeightTransferClient"):
         monkeypatch.setattr(module, name, MagicMock())
     monkeypatch.setattr(module, "get_peak_flops_per_device", lambda *_: None)
-    monkeypatch.setattr(
-        module, "_flash_attn", lambda: SimpleNamespace(flash_attn_varlen_func=attend)
-    )
+    monkeypatch.setattr(module, "_flash_attn", lambda: MagicMock(flash_attn_varlen_func=attend))
     monkeypatch.setattr(module.AsyncGRPOTrainer, "_sync_weight", lambda _: None)
 
     def make(truncates=False, centres=False):

@@ -10,7 +10,8 @@ from torch.testing import assert_close
 import fastalign
 from fastalign.integrations.trl import ScoreBeta, patch, unpatch
 from tests.integrations.models import own_logprobs
-from tests.integrations.trl.trainers import MARGINS, dataset, make_trainer, train
+from tests.integrations.steps import train
+from tests.integrations.trl.trainers import MARGINS, dataset, make_trainer
 
 
 @pytest.mark.parametrize("negative", ["clamp", "abs"])
@@ -67,16 +68,7 @@ def test_training_and_evaluating_with_precomputed_references(tmp_path):
 def test_bad_input(tmp_path):
     with pytest.raises(ValueError, match="negative"):
         ScoreBeta(negative="drop")
-    trainer = make_trainer("DPO", tmp_path)
-    with pytest.raises(TypeError, match="ScoreBeta"):
-        patch(trainer, beta=0.2)
-    with pytest.raises(ValueError, match="no field 'helpfulness'"):
-        patch(trainer, beta=ScoreBeta(chosen="helpfulness"))
-    trainer.loss_types = ["sigmoid", "aot"]
-    with pytest.raises(NotImplementedError, match="'aot'"):
-        patch(trainer, beta=ScoreBeta())
-    trainer.loss_types = ["sigmoid"]
-    patch(trainer, beta=ScoreBeta())
+    trainer = patch(make_trainer("DPO", tmp_path), beta=ScoreBeta())
     for score in (None, math.nan, "7"):
         with pytest.raises(ValueError, match="'score_rejected' of every row"):
             trainer.data_collator([trainer.train_dataset[0] | {"score_rejected": score}])

@@ -12,7 +12,8 @@ from trl.trainer import utils
 
 from fastalign.integrations.trl import contract, patch
 from tests.integrations.models import batch
-from tests.integrations.trl.trainers import assert_same_training, make_trainer, train, train_patched
+from tests.integrations.steps import assert_same_training, train
+from tests.integrations.trl.trainers import make_trainer, train_patched
 
 ROOT = Path(__file__).parents[3]
 
@@ -45,8 +46,8 @@ def test_a_newer_trl_gets_a_warning_and_trains(newer, tmp_path):
         assert_same_training(train_patched(trainer), expected)
 
 
-@pytest.mark.filterwarnings("ignore:fastalign is tested up to")
-def test_a_new_keyword_is_refused_once_it_is_used(newer, tmp_path):
+@pytest.mark.filterwarnings("ignore:fastalign is tested up to|`label_smoothing_factor` is")
+def test_smoothing_is_refused_and_a_new_keyword_once_it_is_used(newer, tmp_path):
     trainer, inputs = make_trainer("DPO", tmp_path), batch() | {"fused_lm_head": True}
     newer(lambda output: output)
     state = torch.get_rng_state()
@@ -55,6 +56,8 @@ def test_a_new_keyword_is_refused_once_it_is_used(newer, tmp_path):
     trainer.model(**inputs, token_weights=None)
     with pytest.raises(NotImplementedError, match="does not know token_weights"):
         trainer.model(**inputs, token_weights=torch.ones(4, 9))
+    with pytest.raises(NotImplementedError, match="only on the tested releases"):
+        patch(make_trainer("SFT", tmp_path, label_smoothing_factor=0.2))
 
 
 @pytest.mark.parametrize(

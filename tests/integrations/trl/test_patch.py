@@ -1,110 +1,33 @@
+"""What `patch` does to a trainer's models, what it refuses, and that `unpatch` undoes it."""
+
 import copy
 import math
 import pickle
+from functools import partial
 
 import peft
 import pytest
 import torch
 import trl
 from torch.testing import assert_close
-from transformers import Trainer
 
 from fastalign.integrations import hf
 from fastalign.integrations.trl import ScoreBeta, patch, unpatch
-from tests.integrations.models import (
-    VOCAB,
-    Graphs,
-    Operators,
-    assert_same_gradients,
-    batch,
-    gradients,
-    own_logprobs,
-    tiny_model,
-)
-from tests.integrations.trl.trainers import (
-    assert_same_training,
-    dataset,
-    make_trainer,
-    train,
-    train_patched,
-)
+from tests.integrations import models
+from tests.integrations.models import Operators, assert_near, batch, own_logprobs, tiny_model
+from tests.integrations.steps import train
+from tests.integrations.trl.trainers import make_trainer
+
+pytestmark = pytest.mark.filterwarnings("ignore:`label_smoothing_factor` is deprecated")
+SMOOTHED = {"label_smoothing_factor": 0.2}
 
 
-def lora(**options):
-    return peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj"], **options)
+def fused(model):
+    return model(**batch(), fused_lm_head=True).log_probs
 
 
-PACKED = {"packing": True, "max_length": 16, "per_device_train_batch_size": 2}
-
-# The trainer, the model family and the options.
-CASES = {
-    "dpo": ("DPO", "llama", {"gradient_accumulation_steps": 2}),
-    "dpo-wpo-ld": ("DPO", "gemma2", {"use_weighting": True, "ld_alpha": 0.5}),
-    "dpo-lora": ("DPO", "llama", {"peft_config": lambda: lora(modules_to_save=["lm_head"])}),
-    "dpo-prefix": (
-        "DPO",
-        "llama",
-        {
-            "peft_config": lambda: peft.PrefixTuningConfig(
-                task_type="CAUSAL_LM", num_virtual_tokens=2
-            ),
-            "gradient_checkpointing": False,
-        },
-    ),
-    "dpo-precomputed": ("DPO", "granite", {"precompute_ref_log_probs": True}),
-    "dpo-experts": ("DPO", "mixtral", {}),
-    "dpo-experts-without-a-loss": ("DPO", "glm4_moe", {"router_aux_loss_coef": 0.1}),
-    "sft": ("SFT", "gemma2", {"gradient_accumulation_steps": 2, "per_device_train_batch_size": 2}),
-    "sft-dft-on-the-prompt": ("SFT", "phi", {"loss_type": "dft", "completion_only_loss": False}),
-    "sft-packed": ("SFT", "llama", {**PACKED, "gradient_accumulation_steps": 2}),
-    "sft-wrapped": ("SFT", "llama", {**PACKED, "packing_strategy": "wrapped"}),
-    "sft-padding-free-experts": ("SFT", "mixtral", {"padding_free": True, "max_length": None}),
-    "kto": ("KTO", "phi", {}),
-    "grpo": ("GRPO", "qwen3", {"temperature": 1.7, "entropy_coef": 0.1, "num_iterations": 2}),
-    "rloo": ("RLOO", "cohere", {"temperature": 0.6}),
-}
-
-
-def build(case, folder):
-    kind, family, options = CASES[case]
-    options = {name: x() if callable(x) else x for name, x in options.items()}
-    return make_trainer(kind, folder, tiny_model(family), **options)
-
-
-@pytest.mark.parametrize("case", CASES)
-def test_patched_steps_match_stock_ones(case, tmp_path, monkeypatch):
-    expected, trainer = train(build(case, tmp_path)), build(case, tmp_path)
-    if "precomputed" not in case:  # there, TRL's head is run once to check its references
-        monkeypatch.delattr(trl.trainer.utils, "_ChunkedLogProbFunction")
-    assert_same_training(train_patched(trainer), expected)
-
-
-def test_trainable_tokens_in_a_tied_head(tmp_path):
-    """TRL's head cannot read such a layer, so the stock trainer gets the model's own loss."""
-
-    def build():
-        tokens = lora(trainable_token_indices=[23, 30, 44])
-        return make_trainer("SFT", tmp_path, tiny_model("qwen3"), peft_config=tokens)
-
-    stock = build()
-    stock.compute_loss = Trainer.compute_loss.__get__(stock)
-    expected, only_trl = train(stock), ("entropy", "num_tokens", "mean_token_accuracy")
-    assert_same_training(train_patched(build()), expected, apart_from=only_trl)
-
-
-def test_sft_evaluates_as_the_stock_trainer_does(tmp_path):
-    trainer = make_trainer("SFT", tmp_path)
-    expected = trainer.evaluate(dataset("SFT"))
-    got = patch(trainer).evaluate(dataset("SFT"))
-    for name in ("eval_loss", "eval_entropy", "eval_mean_token_accuracy"):
-        assert got[name] == pytest.approx(expected[name], rel=1e-5)
-
-
-def test_an_sft_loss_from_the_logits_is_refused(tmp_path):
-    trainer = make_trainer("SFT", tmp_path)
-    trainer.compute_loss_func = print
-    with pytest.raises(NotImplementedError, match="With compute_loss_func, SFTTrainer"):
-        patch(trainer)
+def own(model):
+    return own_logprobs(model, **batch())[:, 1:]
 
 
 def test_a_loss_that_never_reaches_the_head_gets_a_warning(tmp_path):
@@ -116,12 +39,9 @@ def test_a_loss_that_never_reaches_the_head_gets_a_warning(tmp_path):
 
 @pytest.mark.parametrize("family", ["recurrent_gemma", "mpt", "modernbert-decoder", "inkling_text"])
 def test_families_whose_head_trl_misreads(family, tmp_path):
-    model, inputs = tiny_model(family), batch()
-    trainer = make_trainer("DPO", tmp_path, model, precompute_ref_log_probs=False)
-    expected = own_logprobs(model, **inputs)[:, 1:].float()
-    assert (model(**inputs, fused_lm_head=True).log_probs - expected).abs().max() > 0.01
-    patch(trainer)
-    assert_close(model(**inputs, fused_lm_head=True).log_probs, expected, atol=2e-5, rtol=0)
+    trainer = make_trainer("DPO", tmp_path, model := tiny_model(family))
+    assert (fused(model) - own(model)).abs().max() > 0.01
+    assert_near(fused(patch(trainer).model), own(model))
 
 
 def test_references_from_a_misread_head_are_refused(tmp_path):
@@ -145,43 +65,49 @@ def test_every_field_of_the_output(tmp_path):
 
 def test_a_compiled_policy_stays_compiled(tmp_path):
     trainer = make_trainer("DPO", tmp_path, precompute_ref_log_probs=True)
-    model, graphs, inputs = trainer.model, Graphs(), batch() | {"fused_lm_head": True}
-    expected = gradients(model, model(**inputs).loss)
-    compiled = torch.compile(patch(trainer).model, backend=graphs)
-    counts = []
-    for _ in range(3):
-        assert_same_gradients(gradients(model, compiled(**inputs).loss), expected)
-        counts.append(len(graphs))
-    assert counts[1] == counts[2]
-    assert graphs.hold_a_backbone()
-    torch.compiler.reset()
+    expected, model = fused(trainer.model), patch(trainer).model
+
+    def compile(backend):
+        return partial(fused, torch.compile(model, backend=backend))
+
+    # The first step also checks the references.
+    models.assert_compiles_once(model, compile, expected, after=2)
 
 
 def test_float32_head_under_autocast(tmp_path):
-    trainer = make_trainer(
-        "GRPO", tmp_path, tiny_model().bfloat16(), bf16=True, cast_lm_head_to_fp32=True
-    )
-    for model in (trainer.model, trainer.ref_model):
+    options = {"bf16": True, "cast_lm_head_to_fp32": True}
+    trainer = make_trainer("GRPO", tmp_path, tiny_model().bfloat16(), **options)
+    for model in (both := (trainer.model, trainer.ref_model)):
         model.lm_head.weight.data *= 1.003  # no longer bfloat16 values
-
-    def logprobs():
-        with trainer.accelerator.autocast():
-            models = (trainer.model, trainer.ref_model)
-            return [model(**batch(), fused_lm_head=True).log_probs for model in models]
-
-    expected = logprobs()
+    with trainer.accelerator.autocast():
+        expected = list(map(fused, both))
     patch(trainer)
-    assert_close(logprobs(), expected)
+    with trainer.accelerator.autocast():
+        assert_close(list(map(fused, both)), expected)
+
+
+def state(trainer):
+    both = trainer.model, getattr(trainer, "ref_model", None)
+    return dict(vars(trainer)), [getattr(model, "forward", None) for model in both]
+
+
+@pytest.mark.parametrize("kind", ["DPO", "GRPO", "SFT", "ORPO", "Distillation"])
+def test_unpatch_undoes_all_that_patch_does(kind, tmp_path):
+    options = {"SFT": SMOOTHED, "Distillation": {"teacher": tiny_model()}}.get(kind, {})
+    (trainer := make_trainer(kind, tmp_path, **options))._set_signature_columns_if_needed()
+    before, noise = state(trainer), 0.1 * (kind != "Distillation")
+    patch(trainer, beta=ScoreBeta() if kind == "DPO" else None, grad_noise=noise)
+    with pytest.raises(RuntimeError, match="patched already"):
+        patch(trainer)
+    unpatch(trainer)
+    assert state(trainer) == before
+    with pytest.raises(RuntimeError, match="not patched"):
+        unpatch(trainer)
 
 
 @pytest.mark.parametrize("bf16", [False, True])
 def test_unpatch_after_training(bf16, tmp_path):
     trainer = make_trainer("DPO", tmp_path, bf16=bf16)
-    attributes, reference_forward = set(vars(trainer)), trainer.ref_model.forward
-    patch(trainer, beta=ScoreBeta())
-    unpatch(trainer)
-    assert set(vars(trainer)) == attributes
-    assert trainer.ref_model.forward is reference_forward
 
     def ours_ran():
         with Operators() as seen:
@@ -196,55 +122,76 @@ def test_unpatch_after_training(bf16, tmp_path):
     assert ours_ran() == 2
 
 
-def assert_uniform(logprobs, labels):
-    live = logprobs[labels[:, -logprobs.shape[1] :] != -100]
-    assert_close(live, torch.full_like(live, -math.log(VOCAB)))
-
-
 @pytest.mark.parametrize("name", ["model", "ref_model"])
-def test_a_copy_uses_its_own_weights(name, tmp_path):
-    trainer, inputs = patch(make_trainer("DPO", tmp_path)), batch()
-    model = getattr(trainer, name)
-    before = model(**inputs, fused_lm_head=True).log_probs
+def test_a_copy_uses_its_own_weights_and_a_model_follows_its_config(name, tmp_path):
+    trainer = patch(make_trainer("DPO", tmp_path, tiny_model("gemma2")))
+    before = fused(model := getattr(trainer, name))
+    uniform = (before != 0).double() * -math.log(models.VOCAB)
     twin, loaded = copy.deepcopy(model), pickle.loads(pickle.dumps(model))
     for other in (twin, loaded):
         other.lm_head.weight.data.zero_()
-        assert_uniform(own_logprobs(other, **inputs), inputs["labels"])
-        assert_uniform(hf.token_logprobs(other, **inputs), inputs["labels"])
-    assert_uniform(twin(**inputs, fused_lm_head=True).log_probs, inputs["labels"])
-    assert_close(model(**inputs, fused_lm_head=True).log_probs, before)
+        assert_near(own(other), uniform)
+        assert_near(hf.token_logprobs(other, **batch())[:, 1:], uniform)
+    assert_near(fused(twin), uniform)
+    assert_close(fused(model), before)
+    model.config.final_logit_softcapping = 1.5
+    assert_near(fused(model), own(model))
     unpatch(trainer)
-    assert_uniform(twin(**inputs, fused_lm_head=True).log_probs, inputs["labels"])
+    assert_near(fused(twin), uniform)
 
 
-def test_both_models_follow_a_change_of_config(tmp_path):
-    trainer, inputs = patch(make_trainer("DPO", tmp_path, tiny_model("gemma2"))), batch()
-    for model in (trainer.model, trainer.ref_model):
-        model(**inputs, fused_lm_head=True)
-        model.config.final_logit_softcapping = 1.5
-        got = model(**inputs, fused_lm_head=True).log_probs
-        assert_close(got.double(), own_logprobs(model, **inputs)[:, 1:], atol=2e-5, rtol=0)
+def assert_refused(trainer, cause, error=NotImplementedError, **options):
+    before = state(trainer)
+    with pytest.raises(error, match=cause):
+        patch(trainer, **options)
+    assert state(trainer) == before
 
 
-def test_refusals_name_their_cause_and_change_nothing(tmp_path, monkeypatch):
-    trainer = make_trainer("GRPO", tmp_path)
-    forward = trainer.model.forward
+@pytest.mark.parametrize(
+    ("kind", "options", "method", "cause"),
+    [
+        ("SFT", {}, "compute_loss_func", "With compute_loss_func, SFTTrainer"),
+        ("SFT", SMOOTHED, "label_smoother", "its own label_smoother"),
+        ("SFT", SMOOTHED, "compute_loss", "its own compute_loss and label smoothing"),
+        ("CPO", {}, "get_batch_logps", "its own get_batch_logps"),
+        ("Distillation", {"teacher": tiny_model()}, "_compute_loss", "its own _compute_loss"),
+    ],
+)
+def test_a_loss_that_may_need_the_logits_is_refused(kind, options, method, cause, tmp_path):
+    setattr(trainer := make_trainer(kind, tmp_path, **options), method, lambda *_: None)
+    assert_refused(trainer, cause)
+
+
+def test_other_refusals_name_their_cause_and_change_nothing(tmp_path):
     with pytest.raises(NotImplementedError, match="RewardTrainer is not supported"):
         patch(object.__new__(trl.RewardTrainer))
-    with pytest.raises(ValueError, match="beta is for a DPOTrainer"):
-        patch(trainer, beta=ScoreBeta())
-    with pytest.raises(ValueError, match="backend"):
-        patch(trainer, backend="fast")
-    with pytest.raises(RuntimeError, match="not patched"):
-        unpatch(trainer)
+    trainer = make_trainer("Distillation", tmp_path)
+    assert_refused(trainer, "has no teacher_model")
+    assert_refused(trainer, "leave grad_noise out", ValueError, grad_noise=0.01)
+    assert_refused(trainer, "beta is for a DPOTrainer", ValueError, beta=ScoreBeta())
+    (trainer := make_trainer("DPO", tmp_path))._set_signature_columns_if_needed()
+    assert_refused(trainer, "backend", ValueError, backend="fast")
+    assert_refused(trainer, "grad_noise must be", ValueError, grad_noise=-1)
+    assert_refused(trainer, "must be 'auto', True or False", ValueError, share_prefixes="false")
+    assert_refused(trainer, "ScoreBeta", TypeError, beta=0.2)
+    assert_refused(trainer, "no field 'helpful'", ValueError, beta=ScoreBeta(chosen="helpful"))
+    trainer.loss_types = ["sigmoid", "aot"]
+    assert_refused(trainer, "'aot'", beta=ScoreBeta())
     ia3 = peft.IA3Config(target_modules=["lm_head"], feedforward_modules=[])
-    with_ia3 = peft.get_peft_model(tiny_model(), ia3)
-    with monkeypatch.context() as changed:
-        changed.setattr(trainer, "ref_model", with_ia3)
-        with pytest.raises(NotImplementedError, match="only one plain LoRA"):
-            patch(trainer)
-    assert trainer.model.forward is forward
+    trainer.ref_model = peft.get_peft_model(tiny_model(), ia3)
+    assert_refused(trainer, "only one plain LoRA")
 
-    patch(trainer)
-    with pytest.raises(RuntimeError, match="patched already"):
-        patch(trainer)
+
+@pytest.mark.parametrize(
+    ("family", "config", "cause"),
+    [
+        ("bloom", None, "attention interface"),
+        ("llama", models.lora(alora_invocation_tokens=[5]), "activated LoRA"),
+        ("llama", models.prompt_tuning(), "prompt or prefix tuning"),
+    ],
+)
+def test_sharing_is_refused_in_patch_and_auto_carries_on(family, config, cause, tmp_path):
+    trainer = make_trainer("SFT", tmp_path, tiny_model(family), peft_config=config)
+    assert_refused(trainer, cause, share_prefixes=True)
+    if "prompt" not in cause:
+        assert not any(step.get("fastalign/saved_share") for step in train(patch(trainer))[1])

@@ -1,5 +1,6 @@
 """GRPO with vLLM's sampling mask, and a stand-in for vLLM that samples from the top K."""
 
+from functools import partial
 from unittest.mock import MagicMock
 
 import pytest
@@ -10,7 +11,8 @@ from trl.trainer import grpo_trainer, utils
 
 from fastalign.integrations.trl import contract, patch
 from tests.integrations.models import VOCAB, assert_same_gradients, batch, gradients, tiny_model
-from tests.integrations.trl.trainers import assert_same_training, make_trainer, train
+from tests.integrations.steps import assert_same_training, train
+from tests.integrations.trl.trainers import make_trainer
 
 TEMPERATURE = 1.5
 
@@ -43,15 +45,12 @@ def test_patched_steps_match_stock_ones(tmp_path, monkeypatch):
     monkeypatch.setattr(grpo_trainer, "VLLMGeneration", vllm)
     monkeypatch.setattr(grpo_trainer, "is_vllm_available", lambda **_: True)
 
-    def build():
-        options = {"use_vllm": True, "vllm_mode": "colocate", "top_k": 5, "num_iterations": 2}
-        model = tiny_model("gemma2")
-        return make_trainer("GRPO", tmp_path, model, temperature=TEMPERATURE, **options)
-
-    expected, trainer = train(build()), patch(build(), share_prefixes=True)
+    options = {"use_vllm": True, "vllm_mode": "colocate", "top_k": 5, "num_iterations": 2}
+    build = partial(make_trainer, "GRPO", tmp_path, temperature=TEMPERATURE, **options)
+    expected = train(build(tiny_model("gemma2")))
+    trainer = patch(build(tiny_model("gemma2")), share_prefixes=True)
     monkeypatch.delattr(utils, "_ChunkedLogProbFunction")
-    got = train(trainer)
-    assert_same_training(got, expected, apart_from=("fastalign/",))
+    assert_same_training(got := train(trainer), expected)
     # Over the whole vocabulary the sampler's log-probs would be further off.
     assert got[1][0]["sampling/sampling_logp_difference/max"] == pytest.approx(0.1, abs=1e-4)
 

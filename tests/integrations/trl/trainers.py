@@ -1,30 +1,19 @@
 """Tiny TRL trainers that take the same steps whenever they are built the same way."""
 
+import copy
 import importlib
 
 import torch
 import torch.distributed as dist
 import trl
 from datasets import Dataset
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast, PrinterCallback
+from transformers import PrinterCallback
 
 from fastalign.integrations.trl import patch
-from tests.integrations.models import VOCAB, Operators, tiny_model
-from tests.integrations.steps import ARGUMENTS, assert_same_training, train
-
-__all__ = ["ARGUMENTS", "assert_same_training", "train"]
+from tests.integrations.models import Operators, tiny_model, tiny_tokenizer
+from tests.integrations.steps import ARGUMENTS, train
 
 MARGINS = [2.0, 0.0, -3.0, 0.5, 9.0, 1.0, -0.5, 4.0]
-
-
-def _tokenizer():
-    words = ["<pad>", "<s>", "</s>", *map(str, range(3, VOCAB))]
-    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "<pad>"))
-    core.pre_tokenizer = pre_tokenizers.Whitespace()
-    return PreTrainedTokenizerFast(
-        tokenizer_object=core, pad_token="<pad>", bos_token="<s>", eos_token="</s>"
-    )
 
 
 def _texts(first, shortest):
@@ -62,8 +51,7 @@ def make_trainer(kind, folder, model=None, *, peft_config=None, data=None, teach
     arguments = {}
     if kind in ("GRPO", "RLOO"):
         defaults |= {"num_generations": 2, "max_completion_length": 4, "beta": 0.1}
-        arguments["reward_funcs"] = _reward
-    if kind == "AsyncGRPO":
+    if kind in ("GRPO", "RLOO", "AsyncGRPO"):
         arguments["reward_funcs"] = _reward
     if kind == "Distillation":
         defaults |= {"max_completion_length": 4}
@@ -77,8 +65,8 @@ def make_trainer(kind, folder, model=None, *, peft_config=None, data=None, teach
         model,
         args=getattr(home, f"{kind}Config")(**defaults | options),
         train_dataset=dataset(kind) if data is None else data,
-        processing_class=_tokenizer(),
-        peft_config=peft_config,
+        processing_class=tiny_tokenizer(),
+        peft_config=copy.deepcopy(peft_config),
         **arguments,
     )
     trainer.remove_callback(PrinterCallback)

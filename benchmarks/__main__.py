@@ -14,6 +14,7 @@ from benchmarks import meters, parts, real_model, tables, texts
 from benchmarks.accuracy import measure_accuracy
 from benchmarks.cases import GROUPS, Case
 from benchmarks.contenders import CONTENDERS
+from benchmarks.publish import new_file
 from benchmarks.race import ROUNDS, Race
 
 _EXTRAS = {
@@ -25,26 +26,15 @@ _EXTRAS = {
 
 def _parse() -> tuple[argparse.Namespace, list[Case]]:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument(
-        "what",
-        nargs="*",
-        default=["main"],
-        help=f"cases or groups from benchmarks/cases.py, {', '.join(_EXTRAS)}, or all",
-    )
-    parser.add_argument(
-        "--device", choices=GROUPS, default="cuda" if torch.cuda.is_available() else "cpu"
-    )
+    what = f"cases or groups from benchmarks/cases.py, {', '.join(_EXTRAS)}, or all"
+    parser.add_argument("what", nargs="*", default=["main"], help=what)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    parser.add_argument("--device", choices=GROUPS, default=device)
     parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=list(CONTENDERS))
     parser.add_argument("--rounds", type=int, default=ROUNDS, help="timed turns of each contender")
-    parser.add_argument(
-        "--data",
-        type=Path,
-        help=f"for the real cases: the folder of {' and '.join(texts.FILES.values())}",
-    )
-    parser.add_argument("--output", type=Path, help="a new JSON file for the results")
+    parser.add_argument("--data", type=Path, help="for the real cases; see docs/benchmarks.md")
+    parser.add_argument("--output", type=new_file, help="a new JSON file for the results")
     options = parser.parse_args()
-    if options.output is not None and options.output.exists():
-        parser.error(f"{options.output} exists; remove it or name another file")
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
     if options.device == "cuda" and not torch.cuda.is_available():

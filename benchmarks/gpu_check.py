@@ -25,7 +25,7 @@ from typing import NamedTuple
 
 import torch
 
-from benchmarks import meters, offline_step, shared_prefixes, tables, worker
+from benchmarks import meters, shared_prefixes, tables, trainer_step, worker
 from benchmarks.cases import GROUPS
 from benchmarks.contenders import CONTENDERS, is_ours
 from benchmarks.race import ROUNDS, Race
@@ -149,10 +149,9 @@ def _whole_step(device: str, results: Results, deadline: float) -> Step:
 
         trees = functools.partial(shared_prefixes.measure_tree, rehearsal=device == "cpu")
         results["trees"] = each(trees, shared_prefixes.TREES)
-        if all(map(importlib.util.find_spec, offline_step.PACKAGES)):
-            results["steps"] = {"DPO": each(offline_step.measure, offline_step.SETTINGS)}
-            plain = each(offline_step.measure_plain, offline_step.plain_settings(device))
-            results["steps"]["Trainer"] = plain
+        for task, settings in trainer_step.generated_settings(device).items():
+            measure = functools.partial(trainer_step.measure_generated, task)
+            results.setdefault("steps", {})[task] = each(measure, settings)
     failed = any("failure" in run and "liger" not in name for name, run in found)
     return Step("Whole steps", "FAILED" if failed else "ok", time.monotonic() - start)
 

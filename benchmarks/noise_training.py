@@ -21,7 +21,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 import fastalign
 from benchmarks import real_model, texts
-from benchmarks.publish import DOCS, FOLDER, replace_marked
+from benchmarks.publish import DOCS, FOLDER, new_file, replace_marked
 
 NOISES, SEEDS = (0.0, 0.01, 0.05), (0, 1)
 STEPS, WARMUP, EVALUATE_EVERY = 60, 5, 20
@@ -163,18 +163,16 @@ class Study:
             optimizer, lambda done: min((done + 1) / WARMUP, (STEPS - done) / (STEPS - WARMUP))
         )
         for step, index in enumerate(random.Random(seed).sample(range(STEPS), STEPS), 1):
-            example = self.examples[index]
-            loss_of(
-                example, logprobs(model, example, noise), self.references[index]
-            ).loss.backward()
+            policy = logprobs(model, example := self.examples[index], noise)
+            loss_of(example, policy, self.references[index]).loss.backward()
             shares.append((fastalign.kept_share() or 0.0) if noise else 1.0)
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
             if step % EVALUATE_EVERY == 0:
                 with torch.no_grad():
-                    policy = [logprobs(model, e) for e in self.held_out]
-                curve.append({"step": step, **self.evaluate(policy)})
+                    held_out = [logprobs(model, e) for e in self.held_out]
+                curve.append({"step": step, **self.evaluate(held_out)})
                 print(time.strftime("%X"), self.task, noise, seed, curve[-1], flush=True)
         moved = (model.lm_head.weight.detach() - self.weights["lm_head.weight"]).norm(dim=1)
         return {
@@ -274,7 +272,7 @@ def plot(results: Record) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--data", type=Path, help="the folder that benchmarks/texts.py reads")
-    parser.add_argument("--output", type=Path, help="a new JSON file, written after each run")
+    parser.add_argument("--output", type=new_file, help="a new JSON file, written after each run")
     parser.add_argument("--publish", action="store_true", help="redo the manual's tables and plot")
     arguments = parser.parse_args()
     if arguments.publish:
@@ -285,8 +283,6 @@ def main() -> None:
         plot(results)
     elif arguments.data is None or arguments.output is None:
         parser.error("give --data and --output, or --publish")
-    elif arguments.output.exists():
-        parser.error(f"{arguments.output} exists: move it, or name another file")
     else:
         arguments.output.parent.mkdir(parents=True, exist_ok=True)
         measure(arguments.data, arguments.output)

@@ -28,10 +28,8 @@ def read(folder: Path, kind: str) -> list[Exchange]:
         found = []
         for row in json.loads(text):
             votes = [row[f"annotator{i}"] for i in (1, 2, 3)]
-            replies, lead = (
-                (str(row["response1"]), str(row["response2"])),
-                votes.count(1) - votes.count(2),
-            )
+            replies = str(row["response1"]), str(row["response2"])
+            lead = votes.count(1) - votes.count(2)
             if lead and all(reply.strip() for reply in replies):
                 prompt = f"{row['instruction']}\n\n{row['input']}".strip()
                 found.append(Exchange(prompt, replies if lead > 0 else replies[::-1]))
@@ -39,19 +37,25 @@ def read(folder: Path, kind: str) -> list[Exchange]:
     return found
 
 
+def read_solutions(folder: Path) -> list[tuple[str, list[dict[str, Any]]]]:
+    """GSM8K's questions, each with four models' `solution` and `is_correct`."""
+    rows = map(json.loads, (folder / GROUPS_FILE).read_text(encoding="utf-8").splitlines())
+    return [(row["question"], [x for x in row.values() if isinstance(x, dict)]) for row in rows]
+
+
 def read_groups(folder: Path) -> list[Exchange]:
-    """GSM8K's questions with four models' solutions each, unranked, in a fixed, shuffled order."""
-    found = []
-    for line in (folder / GROUPS_FILE).read_text(encoding="utf-8").splitlines():
-        row = json.loads(line)
-        solutions = (x["solution"] for x in row.values() if isinstance(x, dict))
-        found.append(Exchange(row["question"], tuple(solutions)))
+    """Those solutions, unranked, in a fixed, shuffled order."""
+    found = [Exchange(x, tuple(y["solution"] for y in ys)) for x, ys in read_solutions(folder)]
     random.Random(0).shuffle(found)
     return found
 
 
+def templated(tokenizer: Any, prompt: str) -> str:
+    turn = [{"role": "user", "content": prompt}]
+    return str(tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False))
+
+
 def encode(tokenizer: Any, prompt: str, reply: str) -> tuple[list[int], list[int]]:
     """The ids of the prompt under the chat template, and of the reply with its end of turn."""
-    turn = [{"role": "user", "content": prompt}]
-    before = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+    before = templated(tokenizer, prompt)
     return tokenizer(before).input_ids, tokenizer(reply + tokenizer.eos_token).input_ids

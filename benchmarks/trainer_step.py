@@ -1,199 +1,96 @@
-"""A whole step of TRL's trainers and of a plain `Trainer`, at their defaults, stock and patched."""
+"""A whole step of TRL's trainers and of a plain `Trainer`, at their defaults, stock and patched.
+
+The command takes a real model and real text. The GPU check, which has no network, generates both.
+"""
 
 from __future__ import annotations
 
 import argparse
 import copy
-import json
+import gc
+import importlib.util
 import os
+import random
 import tempfile
 import time
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 from unittest import mock
 
 import torch
 
 from benchmarks import meters, real_model, texts
+from benchmarks.contenders import OWN_BACKENDS
 from benchmarks.publish import new_file, report
-
-PAIRS, QUESTIONS, GROUP, CHATS = 4, 2, 4, 8
-QUIET = {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
-
-_KEPT = ("loss", "grad_norm", "fastalign/")
 
 Record = dict[str, Any]
 
+GROUP = 4
+#: The rows or pairs of each task's step.
+TASKS = {"DPO": 4, "GRPO": 2 * GROUP, "SFT": 8, "Trainer": 8}
+# A tuned trainer computes no padding, and its head skips the prompt as it does on a GPU.
+_STOCK, _TUNED, _LIGER = "Stock", "Stock, tuned", "`use_liger_kernel=True`"
+_PATCHED_TRAINER, _PATCHED_MODEL = "`patch(trainer)`", "`hf.patch(model)`"
+_QUIET = {"logging_steps": 1, "save_strategy": "no", "report_to": "none", "disable_tqdm": True}
+_KEPT = ("loss", "grad_norm", "fastalign/")
 
-class Setting(NamedTuple):
-    """`options` are those of `patch`, or None for the stock trainer.
-
-    A `lean` trainer computes no padding, and its head skips the prompt as it does on a GPU.
-    """
-
-    options: dict[str, Any] | None = None
-    lean: bool = False
-
-
-SETTINGS = {
-    "Stock": Setting(),
-    "Stock, tuned": Setting(lean=True),
-    "`patch(trainer)`": Setting({}),
+# The sizes of Qwen2.5-0.5B, and those of a rehearsal
+_SIZES = {
+    "hidden_size": (896, 16),
+    "intermediate_size": (4864, 16),
+    "num_hidden_layers": (24, 1),
+    "num_attention_heads": (14, 2),
+    "num_key_value_heads": (2, 2),
+    "vocab_size": (151_936, 256),
 }
-PLAIN_SETTINGS = {"Stock": Setting(), "`hf.patch(model)`": Setting({})}
+_GENERATED_PAIRS, _WORDS, _UNTIMED, _TIMED = 8, 254, 2, 4
 
 
-def _prompt(tokenizer: Any, text: str) -> str:
-    turn = [{"role": "user", "content": text}]
-    return str(tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False))
+def _trainer(task: str, model: Any, tokenizer: Any, rows: list[Record], **config: Any) -> Any:
+    """A row has a `prompt`, and `chosen` and `rejected`, stored `answers` or a `completion`."""
+    config |= _QUIET | {"use_cpu": model.device.type == "cpu"}
+    if task == "Trainer":
+        from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
 
+        ids = (tokenizer([row["prompt"], row["completion"]]).input_ids for row in rows)
+        rows = [{"input_ids": x + y, "labels": [-100] * len(x) + y} for x, y in ids]
+        return Trainer(model, TrainingArguments(**config), DataCollatorForSeq2Seq(tokenizer), rows)
 
-def dpo_trainer(model: Any, tokenizer: Any, data: Path, size: int, **common: Any) -> Any:
-    from datasets import Dataset
-    from trl import DPOConfig, DPOTrainer
+    import datasets
+    import trl
 
-    rows = [{"prompt": "Say yes.\n", "chosen": "Yes.", "rejected": "No."}] * PAIRS
-    rows += [
-        {"prompt": _prompt(tokenizer, prompt), "chosen": chosen, "rejected": rejected}
-        for prompt, (chosen, rejected) in texts.read(data, "chat")[: PAIRS * common["max_steps"]]
-    ]
-    config = DPOConfig(
-        per_device_train_batch_size=size,
-        gradient_accumulation_steps=PAIRS // size,
-        train_sampling_strategy="sequential",
-        **common,
-    )
-    reference = copy.deepcopy(model)
-    return DPOTrainer(
-        model, reference, config, train_dataset=Dataset.from_list(rows), processing_class=tokenizer
-    )
-
-
-def _chats(tokenizer: Any, data: Path, steps: int) -> list[Record]:
-    rows = [("Say yes.", "Yes.")] * CHATS
-    rows += [(x.prompt, x.replies[0]) for x in texts.read(data, "chat")[: CHATS * steps]]
-    return [{"prompt": _prompt(tokenizer, x), "completion": y} for x, y in rows]
-
-
-def sft_trainer(model: Any, tokenizer: Any, data: Path, size: int, **common: Any) -> Any:
-    from datasets import Dataset
-    from trl import SFTConfig, SFTTrainer
-
-    config = SFTConfig(
-        per_device_train_batch_size=size,
-        gradient_accumulation_steps=CHATS // size,
-        train_sampling_strategy="sequential",
-        **common,
-    )
-    rows = Dataset.from_list(_chats(tokenizer, data, common["max_steps"]))
-    return SFTTrainer(model, config, train_dataset=rows, processing_class=tokenizer)
-
-
-def plain_trainer(model: Any, tokenizer: Any, data: Path, size: int, **common: Any) -> Any:
-    from transformers import DataCollatorForSeq2Seq, Trainer, TrainingArguments
-
-    rows = []
-    for chat in _chats(tokenizer, data, common["max_steps"]):
-        prompt, reply = tokenizer(
-            [chat["prompt"], chat["completion"] + tokenizer.eos_token]
-        ).input_ids
-        rows.append({"input_ids": prompt + reply, "labels": [-100] * len(prompt) + reply})
-    args = TrainingArguments(
-        per_device_train_batch_size=size, train_sampling_strategy="sequential", **common
-    )
-    return Trainer(model, args, DataCollatorForSeq2Seq(tokenizer), rows)
-
-
-def grpo_trainer(
-    model: Any, tokenizer: Any, data: Path, size: int, questions: int = QUESTIONS, **common: Any
-) -> Any:
-    """Stored solutions stand in for generation. A group whose rewards agree has no gradient."""
-    from datasets import Dataset
-    from trl import GRPOConfig, GRPOTrainer
-
-    groups: dict[str, list[Record]] = {
-        f"What is {n} + 0?\n": [{"solution": f"{k}", "is_correct": k == n} for k in range(GROUP)]
-        for n in range(questions)
-    }
-    for line in (data / texts.GROUPS_FILE).read_text(encoding="utf-8").splitlines():
-        row = json.loads(line)
-        answers = [value for value in row.values() if isinstance(value, dict)]
-        if len({answer["is_correct"] for answer in answers}) > 1:
-            groups[_prompt(tokenizer, row["question"])] = answers
-
-    def rollouts(prompts: list[str], _: Any) -> dict[str, Any]:
-        answers = [answer for prompt in prompts[::GROUP] for answer in groups[prompt]]
-        solutions = [answer["solution"] + tokenizer.eos_token for answer in answers]
-        return {
-            "prompt_ids": tokenizer(prompts).input_ids,
-            "completion_ids": tokenizer(solutions).input_ids,
-            "logprobs": None,
-            "correct": [float(answer["is_correct"]) for answer in answers],
-        }
-
-    config = GRPOConfig(
-        per_device_train_batch_size=size,
-        gradient_accumulation_steps=questions * GROUP // size,
-        num_generations=GROUP,
-        shuffle_dataset=False,
-        **common,
-    )
-    return GRPOTrainer(
+    datasets.disable_progress_bars()
+    own: Record = {"ref_model": copy.deepcopy(model)} if task == "DPO" else {}
+    if task == "GRPO":
+        groups = {row["prompt"]: row["answers"] for row in rows}
+        rows = [{"prompt": prompt} for prompt in groups]
+        own["reward_funcs"] = lambda correct, **_: correct
+        own["rollout_func"] = lambda prompts, _: _rollouts(tokenizer, groups, prompts)
+    return getattr(trl, f"{task}Trainer")(
         model,
-        lambda correct, **_: correct,
-        config,
-        train_dataset=Dataset.from_dict({"prompt": list(groups)}),
+        args=getattr(trl, f"{task}Config")(**config),
+        train_dataset=datasets.Dataset.from_list(rows),
         processing_class=tokenizer,
-        rollout_func=rollouts,
+        **own,
     )
 
 
-def distill_trainer(model: Any, tokenizer: Any, data: Path, size: int, **common: Any) -> Any:
-    """The larger model teaches, on each question's own solution in place of a generated one."""
-    from datasets import Dataset
-    from trl import DistillationConfig, DistillationTrainer
-
-    solutions = {f"What is {n} + 0?\n": f"{n}" for n in range(QUESTIONS)}
-    for line in (data / texts.GROUPS_FILE).read_text(encoding="utf-8").splitlines():
-        row = json.loads(line)
-        solutions[_prompt(tokenizer, row["question"])] = row["ground_truth"]
-    replies = {
-        tuple(tokenizer(prompt).input_ids): tokenizer(reply + tokenizer.eos_token).input_ids
-        for prompt, reply in solutions.items()
+def _rollouts(tokenizer: Any, groups: Record, prompts: list[str]) -> Record:
+    """Stored solutions stand in for generation."""
+    answers = [answer for prompt in prompts[::GROUP] for answer in groups[prompt]]
+    solutions = [answer["solution"] + tokenizer.eos_token for answer in answers]
+    return {
+        "prompt_ids": tokenizer(prompts).input_ids,
+        "completion_ids": tokenizer(solutions).input_ids,
+        "logprobs": None,
+        "correct": [float(answer["is_correct"]) for answer in answers],
     }
-    config = DistillationConfig(
-        per_device_train_batch_size=size,
-        gradient_accumulation_steps=QUESTIONS // size,
-        shuffle_dataset=False,
-        pad_to_multiple_of=None,
-        **common,
-    )
-    teacher, _ = real_model.load(torch.float32, str(model.device), real_model.LARGER_MODEL)
-    trainer = DistillationTrainer(
-        model,
-        teacher,
-        config,
-        train_dataset=Dataset.from_dict({"prompt": list(solutions)}),
-        processing_class=tokenizer,
-    )
-    trainer._generate_single_turn = lambda prompts, *_, **__: [replies[tuple(x)] for x in prompts]
-    return trainer
 
 
-# How to build each task's trainer, and the rows or pairs of its micro-batch.
-TASKS: dict[str, tuple[Any, int]] = {
-    "DPO": (dpo_trainer, PAIRS),
-    "GRPO": (grpo_trainer, QUESTIONS * GROUP),
-    "SFT": (sft_trainer, CHATS),
-    "Distillation": (distill_trainer, QUESTIONS),
-    "Trainer": (plain_trainer, CHATS),
-}
-
-
-def train(trainer: Any, options: dict[str, Any] | None, untimed: int = 1) -> Record:
-    """Trains, patched with `options` unless they are None. Gives means over the timed steps."""
-    from transformers import PrinterCallback, Trainer, TrainerCallback
+def _train(trainer: Any, setting: str, untimed: int, backend: str = "auto") -> Record:
+    """Gives means over the timed steps."""
+    from transformers import PrinterCallback, TrainerCallback
 
     from fastalign.integrations import hf
 
@@ -207,12 +104,12 @@ def train(trainer: Any, options: dict[str, Any] | None, untimed: int = 1) -> Rec
 
     trainer.add_callback(Clock())
     trainer.remove_callback(PrinterCallback)
-    if options is not None and type(trainer) is Trainer:
-        hf.patch(trainer.model, **options)
-    elif options is not None:
+    if setting == _PATCHED_MODEL:
+        hf.patch(trainer.model, backend=backend)
+    elif setting == _PATCHED_TRAINER:
         from fastalign.integrations import trl
 
-        trl.patch(trainer, **options)
+        trl.patch(trainer, backend=backend)
     with meters.PeakMemory(trainer.model.device.type) as peak:
         trainer.train()
     logs, steps = trainer.state.log_history[untimed:-1], len(ends) - untimed
@@ -223,27 +120,95 @@ def train(trainer: Any, options: dict[str, Any] | None, untimed: int = 1) -> Rec
     }
 
 
-def measure(task: str, setting: Setting, data: Path, steps: int, device: str, name: str) -> Record:
-    """The timed steps follow one on a toy batch, which pays for what happens only once."""
+def _real_rows(task: str, tokenizer: Any, data: Path, steps: int) -> list[Record]:
+    """The first step's are toys, and pay for what happens only once."""
+    size = TASKS[task]
+    if task == "GRPO":
+        groups = [
+            (
+                f"What is {n} + 0?\n",
+                [{"solution": f"{k}", "is_correct": k == n} for k in range(GROUP)],
+            )
+            for n in range(size // GROUP)
+        ]
+        for question, answers in texts.read_solutions(data):
+            if len({answer["is_correct"] for answer in answers}) > 1:  # or there is no gradient
+                groups.append((texts.templated(tokenizer, question), answers))
+        return [{"prompt": prompt, "answers": answers} for prompt, answers in groups]
+    toy = texts.Exchange("Say yes.", ("Yes.", "No."))
+    chats = [toy] * size + texts.read(data, "chat")[: size * steps]
+    prompts = [texts.templated(tokenizer, chat.prompt) for chat in chats]
+    if task == "DPO":
+        prompts[:size] = ["Say yes.\n"] * size
+    end = tokenizer.eos_token if task == "Trainer" else ""  # which TRL adds itself
+    return [
+        {"prompt": prompt, "chosen": better, "rejected": worse}
+        if task == "DPO"
+        else {"prompt": prompt, "completion": better + end}
+        for prompt, (_, (better, worse)) in zip(prompts, chats, strict=True)
+    ]
+
+
+def measure_real(task: str, setting: str, data: Path, steps: int, device: str, name: str) -> Record:
     model, tokenizer = real_model.load(torch.float32, device, name)
+    size = 1 if setting == _TUNED else TASKS[task]
+    config: Record = {"train_sampling_strategy": "sequential"}
+    if task == "GRPO":
+        config = {"num_generations": GROUP, "shuffle_dataset": False}
+    config |= {"max_steps": steps + 1, "learning_rate": 1e-5, "per_device_train_batch_size": size}
+    config["gradient_accumulation_steps"] = TASKS[task] // size
+    rows = _real_rows(task, tokenizer, data, steps + 1)
     with tempfile.TemporaryDirectory() as folder:
-        build, size = TASKS[task]
-        trainer = build(
-            model,
-            tokenizer,
-            data,
-            1 if setting.lean else size,
-            output_dir=folder,
-            max_steps=steps + 1,
-            learning_rate=1e-5,
-            use_cpu=device == "cpu",
-            **QUIET,
-        )
+        trainer = _trainer(task, model, tokenizer, rows, output_dir=folder, **config)
         # The name only decides whether TRL's head gathers the live rows first.
-        home = "distillation_trainer" if task == "Distillation" else "utils"
-        live_rows = mock.patch(f"trl.trainer.{home}._use_triton", return_value=True)
-        with live_rows if setting.lean else nullcontext():
-            return train(trainer, setting.options)
+        live_rows = mock.patch("trl.trainer.utils._use_triton", return_value=True)
+        with live_rows if setting == _TUNED else nullcontext():
+            return _train(trainer, setting, untimed=1)
+
+
+def _generated_model(device: str) -> tuple[Any, Any]:
+    """With random weights, and a tokenizer in which each number below `_WORDS` is a token."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen2Config
+
+    words = [*map(str, range(_WORDS)), "<pad>", "<end>"]
+    core = Tokenizer(models.WordLevel({word: n for n, word in enumerate(words)}, "<pad>"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=core, pad_token="<pad>", eos_token="<end>")
+    sizes = {name: both[device == "cpu"] for name, both in _SIZES.items()}
+    sizes |= {"pad_token_id": tokenizer.pad_token_id, "eos_token_id": tokenizer.eos_token_id}
+    gc.collect()
+    torch.manual_seed(0)
+    with torch.device(device):
+        config = Qwen2Config(**sizes, tie_word_embeddings=True)
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32), tokenizer
+
+
+def generated_settings(device: str) -> dict[str, list[str]]:
+    """By task. Liger needs a GPU, and comes last since it changes Transformers' classes."""
+    if not all(map(importlib.util.find_spec, ("trl", "datasets"))):
+        return {}
+    liger = [_LIGER] if device == "cuda" and importlib.util.find_spec("liger_kernel") else []
+    return {"DPO": [_STOCK, _PATCHED_TRAINER], "Trainer": [_STOCK, _PATCHED_MODEL, *liger]}
+
+
+def measure_generated(task: str, setting: str, device: str) -> Record:
+    """Every step takes the same rows, so that no timed one meets a shape that must be compiled."""
+    draw, longest = random.Random(0), 8 if device == "cpu" else 500
+
+    def text() -> str:
+        length = draw.randint(longest // 4, longest)
+        return "".join(f" {draw.randrange(_WORDS)}" for _ in range(length))
+
+    rows = [{x: text() for x in ("prompt", "chosen", "rejected")} for _ in range(_GENERATED_PAIRS)]
+    config: Record = {"max_steps": _UNTIMED + _TIMED}
+    if task == "Trainer":
+        rows = [{"prompt": row["prompt"], "completion": row["chosen"]} for row in rows]
+        config |= {"bf16": True, "use_liger_kernel": setting == _LIGER}
+    model, tokenizer = _generated_model(device)
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = _trainer(task, model, tokenizer, rows, output_dir=folder, **config)
+        return _train(trainer, setting, _UNTIMED, OWN_BACKENDS[device])
 
 
 def main() -> None:
@@ -257,13 +222,10 @@ def main() -> None:
     options = parser.parse_args()
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
     common = options.data, options.steps, options.device, options.model
-    found = {
-        task: {
-            name: measure(task, setting, *common)
-            for name, setting in (PLAIN_SETTINGS if task == "Trainer" else SETTINGS).items()
-        }
-        for task in options.tasks
-    }
+    found = {}
+    for task in options.tasks:
+        others = [_PATCHED_MODEL] if task == "Trainer" else [_TUNED, _PATCHED_TRAINER]
+        found[task] = {name: measure_real(task, name, *common) for name in (_STOCK, *others)}
     report({"steps": found}, options.device, options.output)
 
 

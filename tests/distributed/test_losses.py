@@ -1,100 +1,90 @@
-"""Whole losses under DDP, where one rank has no live token, against the batch in one process."""
+"""Losses and statistics over a process group, against the same call on the whole batch."""
 
-import copy
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
 
-from fastalign import LazyLogits, adaptive_gamma, is_reshape_loss, kto_loss, sft_loss
-from fastalign.integrations import hf
-from tests.distributed.test_wrappers import global_batch, share_of
-from tests.integrations.models import assert_same_gradients, gradients, own_logprobs, tiny_model
-from tests.losses import distillation
+import fastalign as fa
+from fastalign import signals
+
+pytestmark = pytest.mark.usefixtures("ranks")
 
 
-def sft(logprobs, labels, reference, score, group, **options):
-    return sft_loss(logprobs, labels, **options)
+def mine(tensor, sizes=(5, 0, 1, 3)):
+    return tensor.split(sizes)[dist.get_rank()]
 
 
-def kto(logprobs, labels, reference, score, group, **options):
-    return kto_loss(
-        logprobs, labels, reference, score > 1, kl=3 * score, process_group=group, **options
-    )
-
-
-def reshape(**variant):
-    def loss(logprobs, labels, reference, score, group, **options):
-        options |= {"gamma": "adaptive", "min_ess": 0.8, "process_group": group} | variant
-        return is_reshape_loss(logprobs, labels, score, old_logprobs=reference, **options)
-
-    return loss
-
-
-# Each loss, and the metric that must be the whole batch's on every rank.
-LOSSES = {
-    "sft": (sft, None),
-    "kto": (kto, "kl"),
-    "sequence weights": (reshape(self_normalize=True), "gamma"),
-    "token weights": (reshape(level="token", max_weight_quantile=0.9), "gamma"),
-}
-
-
-def whole_batch_on_each_rank(name):
-    loss, shared = LOSSES[name]
-    model, inputs = tiny_model(), global_batch(0, idle=True)
-    alone = copy.deepcopy(model)
-    logprobs = own_logprobs(alone, **inputs)
-    extras = {"reference": (logprobs.detach() + torch.randn(8, 9)).float()}
-    extras["score"] = torch.tensor([0.1, 2.0, 1.5, 0.3, 3.0, -1.0, 0.7, 1.2])
-    expected = loss(logprobs, inputs["labels"], **extras, group=None, normalizer=20, shift=True)
-
-    (mine, size), (extras, _) = share_of(inputs), share_of(extras)
-    wrapped = DistributedDataParallel(model)
-    logprobs = hf.token_logprobs(wrapped, **mine)
-    options = {"group": dist.group.WORLD, "normalizer": 20 / size, "shift": True}
-    got = loss(logprobs, mine["labels"], **extras, **options)
-    assert_same_gradients(gradients(model, got.loss), gradients(alone, expected.loss))
-    if shared:
-        (key,) = (key for key in got.metrics if key.split("/")[-1] == shared)
-        assert expected.metrics[key] not in (0, 0.5, 1)
-        assert_close(got.metrics[key], expected.metrics[key].float())
-
-
-@pytest.mark.parametrize("name", LOSSES)
-def test_loss_and_batch_statistics(ranks, name):
-    ranks.run(whole_batch_on_each_rank, name)
-
-
-def with_a_sharded_head():
+def assert_adds_up(loss, dtype, idle, **own):
+    """Rank 1 has no sequence, and with `idle` rank 2 no live token. Returns both metrics."""
     torch.manual_seed(0)
-    usual, head = distillation.Data.draw()
-    sharp = usual.map(lambda x: 3 * x, "hidden")  # whose buckets are summed directly
-    rows = torch.arange(len(head)).tensor_split(dist.get_world_size())[dist.get_rank()]
-    for name, loss in distillation.LOSSES.items():
-        data, results = sharp if name == "bucket" else usual, []
-        for part, group in ((head, None), (head[rows], dist.group.WORLD)):
-            sides = (LazyLogits(x, part, process_group=group) for x in (data.hidden, data.other))
-            found = loss(*sides, data)
-            by_hidden, by_head = torch.autograd.grad(found.loss, (data.hidden, head))
-            results.append({name: (found, by_hidden, by_head[rows])})
-        assert_close(*results)
+    policy, scores = -torch.rand(9, 4, dtype=dtype).requires_grad_(), torch.randn(9)
+    labels, old = torch.where(torch.rand(9, 4) < 0.8, 0, -100), policy.detach() + torch.randn(9, 4)
+    labels[5] = -100 if idle else 0
+    whole = loss(policy, labels, old, scores, normalizer=20)
+    rows = map(mine, (policy, labels, old, scores))
+    part = loss(*rows, normalizer=20, process_group=dist.group.WORLD, **own)
+    totals = (part.loss.detach().clone(), *torch.autograd.grad(part.loss, policy))
+    for total in totals:
+        dist.all_reduce(total)
+    assert_close(totals, (whole.loss, *torch.autograd.grad(whole.loss, policy)))
+    return part.metrics, whole.metrics
 
 
-def test_losses_that_read_more_than_the_label_with_a_sharded_head(ranks):
-    ranks.run(with_a_sharded_head)
+@pytest.mark.parametrize("idle", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"level": "token", "max_weight_quantile": 0.9},
+        {"level": "token", "max_weight_quantile": 0.2, "self_normalize": True},
+        {"level": "token", "max_weight_quantile": 1.0, "self_normalize": True},
+        {"level": "sequence", "max_weight_quantile": 0.7, "self_normalize": True},
+        {"self_normalize": True},
+    ],
+)
+def test_importance_weights_span_the_ranks(options, dtype, idle):
+    def loss(policy, labels, old, advantages, **common):
+        common |= {"gamma": "adaptive", "min_ess": 0.8, **options}
+        return fa.is_reshape_loss(policy, labels, advantages, old_logprobs=old, **common)
+
+    metrics = assert_adds_up(loss, dtype, idle)
+    found, expected = ({name: x for name, x in each.items() if "is/" in name} for each in metrics)
+    assert expected["is/gamma"] not in (0, 0.5, 1)
+    assert_close(found, expected)
 
 
-def gamma():
+@pytest.mark.parametrize("idle", [False, True])
+@pytest.mark.parametrize("estimates", [[4.0, 2.0, -3.0, 1.0], [4.0, 2.0, -9.0, 1.0]], ids=str)
+def test_ktos_baseline_spans_the_ranks(estimates, idle):
+    def loss(policy, labels, reference, scores, **common):
+        return fa.kto_loss(policy, labels, reference, scores > 0, beta=0.5, **common)
+
+    kl = torch.tensor(estimates)
+    found, _ = assert_adds_up(partial(loss, kl=kl), torch.float32, idle, kl=mine(kl, (2, 1, 0, 1)))
+    assert found["kl"] == max(sum(estimates) / 4, 0)
+    assert kl.tolist() == estimates
+
+
+def test_signals():
     torch.manual_seed(0)
-    log_weights = torch.randn(40) * 1.5
-    mine = log_weights.split([25, 0, 1, 14])[dist.get_rank()]
-    expected = adaptive_gamma(log_weights, min_ess=0.7)
-    assert 0 < expected < 1
-    assert_close(adaptive_gamma(mine, min_ess=0.7, process_group=dist.group.WORLD), expected)
-
-
-def test_adaptive_gamma_over_uneven_ranks(ranks):
-    ranks.run(gamma)
+    values, mask, group = 3 * torch.randn(9, 4), torch.rand(9, 4) < 0.8, dist.group.WORLD
+    values[0], values[1, :2] = 0.0, -0.0
+    for signal in (signals.adaptive_gamma, signals.effective_sample_size):
+        found = signal(mine(values), mask=mine(mask), process_group=group)
+        assert_close(found, signal(values, mask=mask))
+    for signal, options in (
+        (signals.whiten, {}),
+        (signals.group_advantages, {"scale": "batch"}),
+        *((signals.high_entropy_mask, {"top": top / 10}) for top in range(1, 11)),
+    ):
+        found = signal(mine(values), mask=mine(mask), process_group=group, **options)
+        assert_close(found, mine(signal(values, mask=mask, **options)))
+    baseline = signals.MovingBaseline(process_group=group)
+    assert_close(baseline(mine(values)), mine(values) - values.mean())
+    assert not signals.high_entropy_mask(values, mask & False, process_group=group).any()
+    many = 3 * torch.randn(20_010, dtype=torch.float64)
+    found = fa.adaptive_gamma(mine(many, (20_000, 0, 1, 9)), process_group=group)
+    assert 0 < found == fa.adaptive_gamma(many) < 1

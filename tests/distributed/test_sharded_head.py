@@ -7,13 +7,18 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from torch.testing import assert_close
 
-import fastalign
+import fastalign as fa
 from fastalign import LazyLogits
 from fastalign.backends import moments
 from fastalign.integrations.verl import linear_cross_entropy
+from tests.losses import distillation
 from tests.suite import picks
 from tests.suite.cases import Case
+from tests.suite.divergences import related
 from tests.suite.test_shortlist import excess, text_like
+from tests.targets import Target
+
+pytestmark = pytest.mark.usefixtures("ranks")
 
 VOCAB, WIDTH = 1001, 24
 SIZES = [700, 0, 1, 300]
@@ -43,7 +48,19 @@ def assert_near(got, expected, tolerance=1e-5):
     assert (got.double() - expected).norm() <= tolerance * expected.norm()
 
 
-def shard_and_group(dtype, frozen, entropy, options):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    ("frozen", "entropy", "options"),
+    [
+        (False, False, {}),
+        (False, False, {"cache_bytes": 0, "scale": 0.7}),
+        (False, True, {"softcap": 9.0}),
+        (True, False, {"softcap": 9.0}),
+        (True, True, {}),
+    ],
+    ids=str,
+)
+def test_uneven_and_empty_shards(dtype, frozen, entropy, options):
     hidden, weight, bias, labels = problem(dtype)
     wide = [x.detach().double().requires_grad_() for x in (hidden, weight, bias)]
     logits = (wide[0] @ wide[1].T + wide[2]) * options.get("scale", 1)
@@ -62,7 +79,7 @@ def shard_and_group(dtype, frozen, entropy, options):
 
     weight, bias = (mine(x).requires_grad_(not frozen) for x in (weight, bias))
     lazy = LazyLogits(hidden, weight, bias, process_group=dist.group.WORLD, **options)
-    stats = fastalign.token_stats(lazy, labels, outputs=OUTPUTS, temperature=0.8)
+    stats = fa.token_stats(lazy, labels, outputs=OUTPUTS, temperature=0.8)
     objective(stats.logprobs, stats.entropy if entropy else None).backward()
     found = {name: getattr(stats, name) for name in expected}
     assert_close(found, expected, atol=1e-4, rtol=0, check_dtype=False)
@@ -73,23 +90,7 @@ def shard_and_group(dtype, frozen, entropy, options):
         assert_near(bias.grad, mine(wide[2].grad), tolerance)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize(
-    ("frozen", "entropy", "options"),
-    [
-        (False, False, {}),
-        (False, False, {"cache_bytes": 0, "scale": 0.7}),
-        (False, True, {"softcap": 9.0}),
-        (True, False, {"softcap": 9.0}),
-        (True, True, {}),
-    ],
-    ids=str,
-)
-def test_uneven_and_empty_shards(ranks, dtype, frozen, entropy, options):
-    ranks.run(shard_and_group, dtype, frozen, entropy, options)
-
-
-def ids_and_supports():
+def test_ids_and_supports_across_shards():
     *leaves, labels = problem()
     case = Case(tuple(leaves), labels, {"softcap": 9.0})
     exact, ids = case.exact(), picks.likely_ids(case)
@@ -100,59 +101,44 @@ def ids_and_supports():
     assert_close(vars(best), vars(picks.fused(case, (), return_top_k=3).top_k))
     for support, names in ((None, picks.FIELDS), (picks.with_labels(case, ids), ["id_logprobs"])):
         found = picks.fused(sharded, ids=ids, support=support)
-        totals = []
-        for stats in (found, picks.naive(exact, ids, support)):
-            totals.append(sum(objective(getattr(stats, name)) for name in names))
+        both = found, picks.naive(exact, ids, support)
+        totals = [sum(objective(getattr(stats, name)) for name in names) for stats in both]
         assert_close(*totals, check_dtype=False, atol=1e-3, rtol=0)
         gradients, wanted = sharded.gradients(totals[0]), exact.gradients(totals[1])
         for pair in zip(gradients, (wanted[0], *map(mine, wanted[1:])), strict=True):
             assert_near(*pair)
 
 
-def test_ids_and_supports_across_shards(ranks):
-    ranks.run(ids_and_supports)
-
-
-def shortlists(frozen, one_is_exact):
+@pytest.mark.parametrize(("frozen", "one_is_exact"), [(False, True), (True, False)])
+def test_each_shard_draws_its_own_shortlist(frozen, one_is_exact):
     hidden, weight, labels, bias = text_like(vocabulary=VOCAB)
     if one_is_exact:  # the one-entry shard always keeps its column, and so goes the exact way
         labels[0] = 700
     wide = [x.double().requires_grad_() for x in (hidden, weight, bias)]
-    expected = fastalign.token_logprobs(wide[0] @ wide[1].T + wide[2], labels)
+    expected = fa.token_logprobs(wide[0] @ wide[1].T + wide[2], labels)
     exact = torch.autograd.grad(expected.sum(), wide)
 
-    leaves = [
-        hidden.requires_grad_(),
-        *(mine(x).requires_grad_(not frozen) for x in (weight, bias)),
-    ]
+    own = (mine(x).requires_grad_(not frozen) for x in (weight, bias))
+    leaves = [hidden.requires_grad_(), *own]
     group = {"process_group": dist.group.WORLD}
-    logprobs = fastalign.token_logprobs(LazyLogits(*leaves, grad_noise=0.05, **group), labels)
-    assert torch.equal(logprobs, fastalign.token_logprobs(LazyLogits(*leaves, **group), labels))
-    draws = []
+    logprobs = fa.token_logprobs(LazyLogits(*leaves, grad_noise=0.05, **group), labels)
+    assert torch.equal(logprobs, fa.token_logprobs(LazyLogits(*leaves, **group), labels))
+    draws, trained = [], leaves[: 1 if frozen else 2]
     for seed in range(60):
         torch.manual_seed(seed)
-        draws.append(
-            torch.autograd.grad(logprobs.sum(), leaves[: 1 if frozen else 2], retain_graph=True)
-        )
+        draws.append(torch.autograd.grad(logprobs.sum(), trained, retain_graph=True))
     for found, wanted in zip(zip(*draws, strict=True), (exact[0], mine(exact[1])), strict=False):
         found = torch.stack(found).double().flatten(1)
         if found.shape[1] > WIDTH:
             assert excess(found, wanted.flatten()) < 3
-    assert fastalign.kept_share() < 0.7 or SIZES[dist.get_rank()] <= 1
-    assert fastalign.kept_share() == 1 or not (one_is_exact and dist.get_rank() == 2)
+    assert fa.kept_share() < 0.7 or SIZES[dist.get_rank()] <= 1
+    assert fa.kept_share() == 1 or not (one_is_exact and dist.get_rank() == 2)
 
 
-@pytest.mark.parametrize(("frozen", "one_is_exact"), [(False, True), (True, False)])
-def test_each_shard_draws_its_own_shortlist(ranks, frozen, one_is_exact):
-    ranks.run(shortlists, frozen, one_is_exact)
-
-
-def dtensor():
+def test_dtensors_through_a_loss():
     hidden, weight, bias, labels = problem()
     reference = torch.tensor([-30.0, -20.0, -10.0, -15.0])
-    expected = fastalign.dpo_loss(
-        hidden.double() @ weight.double().T + bias, labels, reference
-    ).loss
+    expected = fa.dpo_loss(hidden.double() @ weight.double().T + bias, labels, reference).loss
     expected_gradients = torch.autograd.grad(expected, (hidden, weight, bias))
 
     mesh = init_device_mesh("cpu", (dist.get_world_size(),))
@@ -160,17 +146,13 @@ def dtensor():
         distribute_tensor(x.detach(), mesh, [placement]).requires_grad_()
         for x, placement in ((hidden, Shard(1)), (weight, Shard(0)), (bias, Shard(0)))
     ]
-    loss = fastalign.dpo_loss(LazyLogits(*leaves), labels, reference).loss
+    loss = fa.dpo_loss(LazyLogits(*leaves), labels, reference).loss
     assert_close(loss, expected.float())
     for got, wanted in zip(torch.autograd.grad(loss, leaves), expected_gradients, strict=True):
         assert_near(got.full_tensor(), wanted)
 
 
-def test_dtensors_through_a_loss(ranks):
-    ranks.run(dtensor)
-
-
-def traffic():
+def test_only_statistics_and_the_hidden_gradient_are_exchanged():
     hidden, weight, _, labels = problem()
     sent = []
 
@@ -187,46 +169,36 @@ def traffic():
         patch.setattr(dist, "all_gather", recording(dist.all_gather, 1))
         patch.setattr(dist, "all_reduce", recording(dist.all_reduce, 0))
         before = dist.group.WORLD._get_sequence_number_for_group()
-        fastalign.token_logprobs(LazyLogits(hidden, weight), labels).sum().backward()
+        fa.token_logprobs(LazyLogits(hidden, weight), labels).sum().backward()
         assert dist.group.WORLD._get_sequence_number_for_group() - before == len(sent)
     live = int((labels != -100).sum())
-    assert [size for size in sent if size > 20] == [
-        len(moments.initial(0, hidden)) * live,
-        live * WIDTH,
-    ]
+    statistics = len(moments.initial(0, hidden))
+    assert [size for size in sent if size > 20] == [statistics * live, live * WIDTH]
 
 
-def test_only_statistics_and_the_hidden_gradient_are_exchanged(ranks):
-    ranks.run(traffic)
-
-
-def nothing_live():
+def test_nothing_live():
     hidden, weight, _, labels = problem()
     weight = mine(weight).requires_grad_()
     lazy = LazyLogits(hidden, weight, process_group=dist.group.WORLD)
-    loss = fastalign.sft_loss(lazy, labels.fill_(-100)).loss
+    loss = fa.sft_loss(lazy, labels.fill_(-100)).loss
     loss.backward()
     assert loss == 0
     assert not hidden.grad.any()
     assert not weight.grad.any()
 
 
-def test_nothing_live(ranks):
-    ranks.run(nothing_live)
-
-
-def refusals():
+def test_every_rank_refuses_bad_input():
     hidden, weight, bias, labels = problem()
     group, mesh = dist.group.WORLD, init_device_mesh("cpu", (dist.get_world_size(),))
     lazy = LazyLogits(hidden, mine(weight), process_group=group)
     with pytest.raises(IndexError, match=r"1001 is outside the vocabulary \[0, 1001\)"):
-        fastalign.token_logprobs(lazy, labels.masked_fill(labels == 0, VOCAB))
+        fa.token_logprobs(lazy, labels.masked_fill(labels == 0, VOCAB))
     for other in (labels.roll(1, 0), torch.full_like(labels, -100)):
         with pytest.raises(ValueError, match="different labels"):
-            fastalign.token_logprobs(lazy, other if dist.get_rank() == 3 else labels)
+            fa.token_logprobs(lazy, other if dist.get_rank() == 3 else labels)
     lazy = LazyLogits(hidden.roll(dist.get_rank(), 0), mine(weight), process_group=group)
     with pytest.raises(ValueError, match="different hidden states"):
-        fastalign.token_logprobs(lazy, labels)
+        fa.token_logprobs(lazy, labels)
 
     def spread(tensor, placement):
         return distribute_tensor(tensor.detach(), mesh, [placement])
@@ -241,24 +213,16 @@ def refusals():
             LazyLogits(hidden, *arguments, **options)
 
 
-def test_every_rank_refuses_bad_input(ranks):
-    ranks.run(refusals)
-
-
-def harmless_differences():
+def test_ranks_may_differ_in_rounding_and_at_ignored_positions():
     hidden, weight, _, labels = problem()
-    expected = fastalign.token_logprobs(LazyLogits(hidden, weight), labels, shift=True)
+    expected = fa.token_logprobs(LazyLogits(hidden, weight), labels, shift=True)
     hidden = hidden.detach() * (1 + 1e-7 * dist.get_rank())
     hidden[1, :3], hidden[:, -1] = dist.get_rank(), torch.nan  # these score no label
     lazy = LazyLogits(hidden, mine(weight), process_group=dist.group.WORLD)
-    assert_close(fastalign.token_logprobs(lazy, labels, shift=True), expected, atol=1e-4, rtol=0)
+    assert_close(fa.token_logprobs(lazy, labels, shift=True), expected, atol=1e-4, rtol=0)
 
 
-def test_ranks_may_differ_in_rounding_and_at_ignored_positions(ranks):
-    ranks.run(harmless_differences)
-
-
-def verl():
+def test_verls_caller_adds_up_the_hidden_gradient():
     hidden, weight, _, labels = problem()
     expected = linear_cross_entropy(hidden.double(), weight.double(), labels, 0.7)
     hidden_grad, weight_grad = torch.autograd.grad(objective(*expected), (hidden, weight))
@@ -271,5 +235,63 @@ def verl():
     assert_near(hidden.grad, hidden_grad)
 
 
-def test_verls_caller_adds_up_the_hidden_gradient(ranks):
-    ranks.run(verl)
+def models(kind, form="head"):
+    torch.manual_seed(0)
+    return related(Target("cpu", "cpu"), (form, "head"), kind, (2, 40), vocabulary=VOCAB)
+
+
+def split(case, *sizes, **options):
+    hidden, weight = case.tensors
+    weight = mine(weight, *sizes).requires_grad_(weight.requires_grad)
+    return LazyLogits(hidden, weight, process_group=dist.group.WORLD, **options), weight
+
+
+@pytest.mark.parametrize(
+    ("kind", "form", "teacher_form", "cache_bytes"),
+    [
+        ("forward_kl", "head", "sharded", None),
+        ("reverse_kl", "head", "whole", "auto"),
+        ("jsd", "head", "sharded", 0),
+        ("jsd", "head", "logits", 32 * 700 * 4),
+        ("jsd", "frozen", "sharded", None),
+    ],
+)
+def test_a_divergence(kind, form, teacher_form, cache_bytes):
+    both = models(kind, form)
+    student, weight = split(both.student, cache_bytes=cache_bytes)
+    teacher = {
+        "sharded": split(both.teacher)[0],
+        "whole": both.teacher.source(),
+        "logits": both.teacher.whole_logits(),
+    }[teacher_form]
+    found = fa.token_divergence(student, both.student.labels, teacher, **both.options)
+    exact, upstream = both.exact(), torch.randn(found.shape)
+    gradients = exact.student.gradients(wanted := exact.naive(), upstream)
+    found.backward(upstream)
+    assert_near(found, wanted)
+    assert_near(both.student.tensors[0].grad, gradients[0])
+    if form == "head":
+        assert_near(weight.grad, mine(gradients[1]))
+
+
+def test_every_rank_refuses_a_teacher_with_other_boundaries():
+    both = models("forward_kl")
+    teacher, _ = split(both.teacher, [700, 1, 0, 300])
+    for student in (split(both.student)[0], both.student.source()):
+        with pytest.raises(ValueError, match="Shard them alike"):
+            fa.token_divergence(student, both.student.labels, teacher)
+
+
+def test_losses_that_read_more_than_the_label():
+    torch.manual_seed(0)
+    usual, head = distillation.Data.draw()
+    sharp = usual.map(lambda x: 3 * x, "hidden")  # whose buckets are summed directly
+    rows = torch.arange(len(head)).tensor_split(dist.get_world_size())[dist.get_rank()]
+    for name, loss in distillation.LOSSES.items():
+        data, results = sharp if name == "bucket" else usual, []
+        for part, group in ((head, None), (head[rows], dist.group.WORLD)):
+            sides = (LazyLogits(x, part, process_group=group) for x in (data.hidden, data.other))
+            found = loss(*sides, data)
+            by_hidden, by_head = torch.autograd.grad(found.loss, (data.hidden, head))
+            results.append({name: (found, by_hidden, by_head[rows])})
+        assert_close(*results)

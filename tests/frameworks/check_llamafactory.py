@@ -4,37 +4,31 @@ import json
 import sys
 import tempfile
 from pathlib import Path
-from unittest import mock
 
-import pytest
 from llamafactory.train.tuner import run_exp
 
-from fastalign.integrations.hf import loss
-from tests.frameworks.tiny import alpaca_file, lines_for, losses_in, save
+from tests.frameworks.tiny import STEPS, alpaca_file, assert_trains_as_stock, lines_for, save
+
+
+def train(output, patched):
+    if not patched:
+        return run_exp(config | {"output_dir": output})
+    Path(f"{output}.yaml").write_text(json.dumps(config | {"output_dir": output}))
+    sys.argv[1:] = [f"{output}.yaml"]
+    exec(lines_for("LLaMA-Factory"), {})
+
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as name:
-        files = {"rows": {"file_name": alpaca_file(Path(name, "rows.jsonl"))}}
-        Path(name, "dataset_info.json").write_text(json.dumps(files))
-        config = {
-            "model_name_or_path": save(Path(name, "model")),
+    with tempfile.TemporaryDirectory() as folder:
+        files = {"rows": {"file_name": alpaca_file(Path(folder, "rows.jsonl"))}}
+        Path(folder, "dataset_info.json").write_text(json.dumps(files))
+        config = STEPS | {
+            "model_name_or_path": save(Path(folder, "model")),
             "dataset": "rows",
-            "dataset_dir": name,
+            "dataset_dir": folder,
             "template": "alpaca",
             "do_train": True,
             "per_device_train_batch_size": 2,
-            "gradient_accumulation_steps": 2,
-            "max_steps": 3,
-            "logging_steps": 1,
-            "learning_rate": 0.01,
             "report_to": "none",
         }
-        run_exp(config | {"output_dir": f"{name}/stock"})
-        Path(name, "ours.yaml").write_text(json.dumps(config | {"output_dir": f"{name}/ours"}))
-        sys.argv[1:] = [f"{name}/ours.yaml"]
-        with mock.patch.object(loss, "score", wraps=loss.score) as score:
-            exec(lines_for("LLaMA-Factory"), {})
-        found, expected = losses_in(f"{name}/ours"), losses_in(f"{name}/stock")
-        assert score.call_count == 6
-        assert found == pytest.approx(expected, rel=1e-4), (found, expected)
-        print("The same losses and gradient norms:", found)
+        assert_trains_as_stock(train, folder)

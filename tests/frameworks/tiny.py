@@ -3,19 +3,24 @@
 import json
 import re
 from pathlib import Path
+from unittest import mock
 
-from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import PreTrainedTokenizerFast
+import pytest
 
-from tests.integrations.models import VOCAB, tiny_model
+from fastalign.integrations.hf import loss
+from tests.integrations.models import tiny_model, tiny_tokenizer
+
+#: Three steps of two micro-batches, under the names that axolotl and LLaMA-Factory share
+STEPS = {
+    "gradient_accumulation_steps": 2,
+    "max_steps": 3,
+    "logging_steps": 1,
+    "learning_rate": 0.01,
+}
 
 
 def save(path, family="llama", **changes):
-    words = ["<pad>", "<s>", "</s>", *map(str, range(3, VOCAB))]
-    core = Tokenizer(models.WordLevel({word: index for index, word in enumerate(words)}, "3"))
-    core.pre_tokenizer = pre_tokenizers.Whitespace()
-    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>"}
-    PreTrainedTokenizerFast(tokenizer_object=core, **special).save_pretrained(path)
+    tiny_tokenizer(unknown="3").save_pretrained(path)
     tiny_model(family, **changes).save_pretrained(path)
     return str(path)
 
@@ -35,11 +40,18 @@ def lines_for(framework):
     return re.search(rf"## {framework}\n.*?```\w+\n(.*?)```", page, re.DOTALL)[1]
 
 
-def losses_in(folder):
+def _losses_in(folder):
     state = json.loads(next(Path(folder).glob("**/trainer_state.json")).read_text())
-    return [
-        float(row[key])
-        for row in state["log_history"]
-        if "loss" in row
-        for key in ("loss", "grad_norm")
-    ]
+    steps = (row for row in state["log_history"] if "loss" in row)
+    return [float(row[key]) for row in steps for key in ("loss", "grad_norm")]
+
+
+def assert_trains_as_stock(train, folder):
+    """`train(output, patched)` takes `STEPS`."""
+    train(f"{folder}/stock", False)
+    with mock.patch.object(loss, "score", wraps=loss.score) as score:
+        train(f"{folder}/ours", True)
+    found, expected = _losses_in(f"{folder}/ours"), _losses_in(f"{folder}/stock")
+    assert score.call_count == 6
+    assert found == pytest.approx(expected, rel=1e-4), (found, expected)
+    print("The same losses and gradient norms:", found)

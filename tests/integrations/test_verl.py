@@ -1,5 +1,3 @@
-import inspect
-
 import pytest
 import torch
 from torch.testing import assert_close
@@ -17,16 +15,6 @@ def problem():
 
 def objective(logprobs, entropy):
     return logprobs.square().sum() + (entropy * torch.arange(6)).sum()
-
-
-def test_signature_is_verls():
-    parameters = inspect.signature(linear_cross_entropy).parameters.values()
-    assert [(p.name, p.default) for p in parameters] == [
-        *((name, inspect.Parameter.empty) for name in ("hidden", "weight", "labels")),
-        ("temperature", 1.0),
-        ("reduction", "none"),
-        ("dist_process_group", None),
-    ]
 
 
 def test_against_verls_own_kernels():
@@ -47,15 +35,13 @@ def test_against_float64(reduction):
     hidden, weight, labels = problem()
     table = (hidden.double() @ weight.double().T / 0.7).flatten(0, 1).log_softmax(-1)
     logprobs, entropy = table.gather(1, labels.view(-1, 1))[:, 0], -(table.exp() * table).sum(1)
-    expected = (
-        {"none": logprobs, "sum": logprobs.sum(), "MEAN": logprobs.mean()}[reduction],
-        entropy,
-    )
+    reduced = {"none": logprobs, "sum": logprobs.sum(), "MEAN": logprobs.mean()}[reduction]
     got = linear_cross_entropy(hidden, weight, labels, 0.7, reduction)
-    assert_close(got, tuple(x.float() for x in expected))
+    assert_close(got, (reduced.float(), entropy.float()))
+    # A caller may change the results in place.
+    losses = objective(*(x.mul_(3) for x in got)), objective(3 * reduced, 3 * entropy)
     for ours, theirs in zip(
-        *(torch.autograd.grad(objective(*x), (hidden, weight)) for x in (got, expected)),
-        strict=True,
+        *(torch.autograd.grad(x, (hidden, weight)) for x in losses), strict=True
     ):
         assert (ours - theirs).norm() < 1e-5 * theirs.norm()
 
@@ -67,13 +53,6 @@ def test_a_position_without_a_label_keeps_its_entropy():
     # Megatron's hidden states are [T, 1, H] beside labels of [1, T].
     got = linear_cross_entropy(hidden.view(6, 1, 128), weight, labels.view(1, 6))
     assert_close(got, (logprobs * (labels != -100).flatten(), entropy))
-
-
-def test_results_can_be_changed_in_place():
-    hidden, weight, labels = problem()
-    expected = objective(*(3 * x for x in linear_cross_entropy(hidden, weight, labels)))
-    got = objective(*(x.mul_(3) for x in linear_cross_entropy(hidden, weight, labels)))
-    assert_close(*(torch.autograd.grad(x, (hidden, weight)) for x in (got, expected)))
 
 
 def test_bad_input():

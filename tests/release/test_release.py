@@ -1,7 +1,7 @@
 """A program written against a release, and what it stored, keep working."""
 
 import json
-import subprocess
+import runpy
 import sys
 from pathlib import Path
 
@@ -26,9 +26,8 @@ NEW_DEFAULTS = {"share_prefixes": "'auto'", "detach_entropy": "None"}
 
 def assert_holds(found, released, error):
     """A call may report more metrics than it did."""
-    assert {key: found.get(key) for key in released} == pytest.approx(
-        released, rel=error, abs=error
-    )
+    kept = {key: found.get(key) for key in released}
+    assert kept == pytest.approx(released, rel=error, abs=error)
 
 
 def breaks(released, now):
@@ -79,18 +78,17 @@ def test_a_saved_moving_baseline_carries_on(release, seen):
     assert resumed.state_dict() == {"decay": 0.9, "value": pytest.approx(2.4625)}
 
 
-def test_the_check_command_keeps_its_flags_table_and_status():
-    def check(*flags):
-        command = [sys.executable, "-m", "fastalign", "check", *flags]
-        return subprocess.run(command, capture_output=True, text=True)
+def test_the_check_command_keeps_its_flags_table_and_status(monkeypatch, capsys):
+    def status(flags):
+        monkeypatch.setattr(sys, "argv", ["fastalign", "check", *flags.split()])
+        monkeypatch.delitem(sys.modules, "fastalign.__main__", raising=False)
+        with pytest.raises(SystemExit) as stopped:
+            runpy.run_module("fastalign", run_name="__main__")
+        return stopped.value.code
 
-    done = check("--backend", "torch", "--backend", "cpu", "--device", "cpu", "--device", "cpu")
-    header, _, *rows = (
-        [cell.strip() for cell in line.split("|")[1:-1]]
-        for line in done.stdout.splitlines()
-        if line.startswith("|")
-    )
-    assert done.returncode == 0
+    assert status("--backend torch --backend cpu --device cpu --device cpu") == 0
+    lines = (line for line in capsys.readouterr().out.splitlines() if line.startswith("|"))
+    header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in lines)
     assert header == ["Backend", "Device", "Type", "Value error", "Gradient error", "Result"]
     assert {(row[0], row[5]) for row in rows} == {("torch", "ok"), ("cpu", "ok")}
-    assert check("--backend", "triton", "--backend", "cuda", "--device", "cpu").returncode == 1
+    assert status("--backend triton --backend cuda --device cpu") == 1

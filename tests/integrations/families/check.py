@@ -11,7 +11,7 @@ from fastalign.integrations.hf.verdicts import verdicts_of
 from tests.integrations.families.pictures import image_batch
 from tests.integrations.families.small import small_model
 from tests.integrations.models import gradients, logprobs_of, uneven_sum
-from tests.integrations.sharing import attending, forked_batch, packed
+from tests.integrations.sharing import attending, forked_batch, numbered, packed
 
 TOLERANCE = 1e-4
 _REFUSED = re.compile("fastalign cannot|encoder-decoder model|no language-model")
@@ -39,61 +39,58 @@ def check(family):
         yield {"trl": _trl_head(model)}
 
 
+def _routers(model):
+    has_routers = hasattr(model.config.get_text_config(), "output_router_logits")
+    return {"output_router_logits": True} if has_routers else {}
+
+
 def _text_cases(model):
-    config = model.config.get_text_config()
-    routers = {"output_router_logits": True} if hasattr(config, "output_router_logits") else {}
-    yield forked_batch("right", scale=2) | routers, "segments"
+    yield forked_batch("right", scale=2) | _routers(model), "segments"
     yield packed(forked_batch(scale=2)), "joined"
     model.set_attn_implementation("eager")
     yield forked_batch("both", scale=2), "joined"
-    inputs = forked_batch("left", scale=2)
-    yield (
-        inputs | {"position_ids": (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)},
-        "sequences",
-    )
+    yield numbered(forked_batch("left", scale=2)), "sequences"
+
+
+def _results(model, values, loss):
+    """The values, and the whole gradient as one vector."""
+    found = gradients(model, loss)
+    each = [found.get(name, torch.zeros_like(p)) for name, p in model.named_parameters()]
+    return values.detach().double(), torch.cat([x.flatten() for x in each])
+
+
+def _errors(got, expected):
+    return [float((x - y).norm() / y.norm()) for x, y in zip(got, expected, strict=True)]
+
+
+def _verdict(errors, holds=True):
+    if not errors:
+        return {"status": "untrainable"}
+    right = holds and all(error <= TOLERANCE for error in errors)
+    return {"status": "right" if right else "wrong", "error": max(errors)}
 
 
 def _patched_loss(model, patched):
     """`hf.patch` against the model's own `.loss`. Only the outermost module is in training mode."""
-    config, inputs = model.config.get_text_config(), forked_batch(scale=2) | {"use_cache": False}
-    inputs |= {"output_router_logits": True} if hasattr(config, "output_router_logits") else {}
-    cases = [
-        inputs,
-        inputs | {"num_items_in_batch": 99, "shift_labels": inputs["labels"].roll(-2, 1)},
-    ]
-    errors = []
+    inputs, errors = forked_batch(scale=2) | {"use_cache": False} | _routers(model), []
     try:
         hf.patch(patched)
     except Exception as error:
         refused = isinstance(error, NotImplementedError | TypeError) and _REFUSED.search(str(error))
         return {"status": "refused" if refused else "crashed", "cause": _first_line(error)}
-
-    def results(model, inputs):
-        model.training = True
+    model.training = patched.training = True
+    for more in ({}, {"num_items_in_batch": 99, "shift_labels": inputs["labels"].roll(-2, 1)}):
         try:
-            loss = model(**inputs).loss
-        finally:
-            model.training = False
-        found = gradients(model, loss)
-        each = [found.get(name, torch.zeros_like(p)) for name, p in model.named_parameters()]
-        return loss.detach(), torch.cat([x.flatten() for x in each])
-
-    for case in cases:
-        try:
-            expected = results(model, case)
+            expected = _results(model, loss := model(**inputs, **more).loss, loss)
         except Exception:
             continue  # the model does not take this case itself
         try:
-            pairs = zip(results(patched, case), expected, strict=True)
+            errors += _errors(
+                _results(patched, loss := patched(**inputs, **more).loss, loss), expected
+            )
         except Exception as error:
             return {"status": "crashed", "cause": _first_line(error)}
-        errors += [float((got - own).norm() / own.norm()) for got, own in pairs]
-    if not errors:
-        return {"status": "untrainable"}
-    return {
-        "status": "right" if all(x <= TOLERANCE for x in errors) else "wrong",
-        "error": max(errors),
-    }
+    return _verdict(errors)
 
 
 @torch.no_grad()
@@ -117,7 +114,9 @@ def _outcome(model, cases):
         try:
             with attending(way):
                 stats = hf.token_stats(model, **inputs, outputs=(), share_prefixes=True)
-            errors.append(_error(model, (stats.logprobs, stats.aux_loss), _own(model, inputs)))
+            both = (stats.logprobs, stats.aux_loss), _own(model, inputs)
+            losses = ((x, uneven_sum(x) + (0 if aux is None else 100 * aux)) for x, aux in both)
+            errors += _errors(*(_results(model, *pair) for pair in losses))
         except Exception as error:
             if len(inputs["labels"]) == 1 and re.search("packed|fastalign cannot", str(error)):
                 continue  # the model does not keep packed sequences apart
@@ -130,24 +129,8 @@ def _outcome(model, cases):
                 continue  # the model does not take this case itself
             return {"status": "refused" if refused else "crashed", "cause": _first_line(error)}
         saved.append(float(stats.saved_share))
-    if not errors:
-        return {"status": "untrainable"}
-    right = all(error <= TOLERANCE for error in errors) and min(saved) > 0
     unshared = any("cannot be compared" in clause for clause in verdicts_of(model).logged)
-    return {"status": "right" if right else "wrong", "error": max(errors), "unshared": unshared}
-
-
-def _error(model, *results):
-    """The larger of the relative errors of the log-probs and of the whole gradient."""
-    values, slopes = [], []
-    for logprobs, aux_loss in results:
-        loss = uneven_sum(logprobs) + (0 if aux_loss is None else 100 * aux_loss)
-        found = gradients(model, loss)
-        each = [found.get(name, torch.zeros_like(p)) for name, p in model.named_parameters()]
-        slopes.append(torch.cat([x.flatten() for x in each]))
-        values.append(logprobs.detach().double())
-    errors = [(got - own).norm() / own.norm() for got, own in (values, slopes)]
-    return float(torch.stack(errors).max())
+    return _verdict(errors, all(share > 0 for share in saved)) | {"unshared": unshared}
 
 
 @torch.no_grad()

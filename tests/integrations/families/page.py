@@ -23,11 +23,8 @@ def render(results):
         found = {family: result.get(part, {}) for family, result in results.items()}
         return {family: x for family, x in found.items() if x.get("status") == status}
 
-    right, refused, pictured = (
-        having("text", "right"),
-        having("text", "refused"),
-        having("images", "right"),
-    )
+    right, refused = having("text", "right"), having("text", "refused")
+    pictured = having("images", "right")
     unchecked = [family for family in results if family not in right | refused]
     refused |= having("images", "refused")
     worst = max(x["error"] for x in [*right.values(), *pictured.values()])

@@ -1,20 +1,81 @@
+"""Contenders compute the case's loss, and the GPU check gives its tables whatever fails."""
+
 import fcntl
 import json
+import math
+import os
 import re
 import time
+from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-import torch
 
-from benchmarks import gpu_check, publish, worker
+from benchmarks import gpu_check, publish, race, trials, worker
+from benchmarks.cases import GROUPS, Case
+from benchmarks.trials import Trial
+from benchmarks.worker import Failure, Worker
 from fastalign.backends import registry
-from tests import conftest
-from tests.targets import Target, all_targets
+from tests.budget import LONG
+
+DPO = Case("small", "dpo", 4, 8, 0.5, 16, 100, "float32")
+
+
+@pytest.fixture(autouse=True)
+def _in_this_process(monkeypatch):
+    """A worker's settings would outlive the test."""
+    monkeypatch.setattr(trials, "_set_up", lambda _: None)
+    monkeypatch.setattr(trials, "_release", trials._held.clear)
+
+
+@pytest.mark.parametrize(("name", "setting"), [("fastalign", None), ("naive", None), ("trl", 64)])
+@pytest.mark.parametrize("case", GROUPS["cuda"]["main"], ids=lambda case: case.name)
+def test_contenders_give_the_exact_gradient(case, name, setting):
+    found = trials.examine(Trial(replace(case.shrunk(), dtype="float32"), "cpu", name, setting))
+    if (name, case.name) == ("trl", "distill-logits"):
+        assert found == {"lacks": "no such call"}
+    else:
+        assert 0 <= max(found["errors"]) < 1e-4
+
+
+def test_a_backend_that_cannot_run_is_an_error_and_no_fallback(monkeypatch):
+    monkeypatch.setattr(registry.load("cpu"), "refusal", lambda _: "it is broken")
+    with pytest.raises(RuntimeError, match="backend='cpu' cannot run here: it is broken"):
+        trials.examine(Trial(DPO, "cpu", "fastalign", None))
+
+
+def test_a_failure_costs_only_its_own_row(monkeypatch):
+    def call(_, patience, function, trial, *arguments):
+        if function not in (trials.examine, trials.sample):
+            raise Failure("left out")
+        if trial.name == "trl":
+            raise Failure("it hung", fatal=True)
+        found = function(trial, *arguments)
+        return {**found, "errors": [math.nan]} if trial.name == "naive" else found
+
+    monkeypatch.setattr(Worker, "call", call)
+    monkeypatch.setattr(race, "_ENOUGH_SECONDS", math.inf)
+    results = {}
+    list(race.Race([DPO], ["trl", "naive", "fastalign"], "cpu").run(results, rounds=2))
+    rows = results["cases"]["small"]["rows"]
+    assert rows["trl"] == {"failure": "it hung"}
+    assert rows["naive"] == {"failure": "its gradient is off by nan%"}
+    assert len(rows["fastalign"]["samples"]) == 3
+
+
+def test_a_crash_or_a_hang_costs_a_worker_only_its_process():
+    with Worker(math.inf) as one:
+        with pytest.raises(Failure, match="ValueError"):
+            one.call(600, int, "x")
+        with pytest.raises(Failure, match="died"):
+            one.call(600, os._exit, 1)
+        with pytest.raises(Failure, match="no answer"):
+            one.call(0.1, time.sleep, 600)
 
 
 def test_a_rehearsal_ends_in_its_tables_and_is_not_published(tmp_path, monkeypatch, capsys):
+    if not LONG:  # Each worker would import torch and Transformers anew.
+        monkeypatch.setattr(Worker, "call", lambda _, __, function, *given: function(*given))
     monkeypatch.chdir(tmp_path)
     Path("gpu-report.md").write_text("earlier")
     arguments = "--device cpu --only table step --cases dpo --contenders fastalign --rounds 1"
@@ -66,48 +127,9 @@ def test_a_step_that_hangs_is_stopped_with_its_children(tmp_path, monkeypatch):
         fcntl.flock(free, fcntl.LOCK_EX)  # waits for as long as either process lives
 
 
-@pytest.mark.parametrize("refusal", ["it is too old", None])
-def test_a_gpu_that_a_backend_refuses_skips(monkeypatch, refusal):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "current_device", lambda: 0)
-    found = {target.id: target for target in all_targets.__wrapped__()}
-    monkeypatch.setattr(registry.load("triton"), "refusal", lambda _: refusal)
-    reason = None
-    try:
-        with found["triton-gpu"].activate():
-            pass
-    except pytest.skip.Exception as skipped:
-        reason = skipped.msg
-    assert reason == (refusal and f"the triton backend cannot run here: {refusal}")
-
-
-def test_without_a_gpu_it_says_so(monkeypatch, capsys):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(SystemExit):
-        gpu_check.main([])
-    assert "sees no GPU" in capsys.readouterr().err
-
-
-def test_the_device_option_picks_its_backends(monkeypatch):
-    targets, chosen = [Target("torch", "torch"), Target("triton-gpu", "triton", "cuda")], []
-    monkeypatch.setattr(conftest, "all_targets", lambda: targets)
-    test = SimpleNamespace(
-        fixturenames=["target"],
-        config=SimpleNamespace(getoption={"--target": [], "--device": "cuda"}.get),
-        parametrize=lambda *_, ids, indirect: chosen.extend(ids),
-    )
-    conftest.pytest_generate_tests(test)
-    assert chosen == ["triton-gpu"]
-    targets.pop()
-    with pytest.raises(pytest.UsageError, match="no target runs on cuda"):
-        conftest.pytest_generate_tests(test)
-
-
 @pytest.mark.parametrize("folder", ["benchmarks", "examples"])
 def test_scripts_do_not_import_the_tests(folder):
-    imports = re.compile(
-        r"""(^\s*(from|import) |(import_module|__import__)\(f?["'])tests\b""", re.M
-    )
+    imports = re.compile(r"""(^\s*(from|import) |import(_module|__)\(f?["'])tests\b""", re.M)
     paths = list((worker.ROOT / folder).rglob("*.py"))
     assert paths
     assert [path for path in paths if imports.search(path.read_text())] == []

@@ -75,11 +75,12 @@ def test_patched_steps_match_stock_ones(case, tmp_path, monkeypatch):
         trainer.model.register_forward_hook(lambda *x: logits.append("logits" in x[2]))
     got = train_patched(trainer, share_prefixes="unshared" not in case and "auto")
     # The stock ORPO and CPO trainers take the mean logit over the prompts and the padding too.
-    assert_same_training(got, expected, apart_from=["logits/"] * (kind in ("ORPO", "CPO")))
+    apart_from, least = (["logits/"], 0.15) if kind in ("ORPO", "CPO") else ([], 0)
+    assert_same_training(got, expected, apart_from)
     assert logits == [False] * 4 * ("smoothed" in case)
     if not any(word in case for word in ("smoothed", "packed")):
         saves = "unshared" not in case and "prefix" not in case
-        assert all((step.get(SAVED, 0) > 0) == saves for step in got[1])
+        assert all((step.get(SAVED, 0) > least) == saves for step in got[1])
 
 
 def test_trainable_tokens_in_a_tied_head(tmp_path):

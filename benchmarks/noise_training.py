@@ -1,7 +1,6 @@
 """Does `grad_noise` change what a model learns? Trains a whole one with it and without.
 
 python -m benchmarks.noise_training --data FOLDER --output FILE
-python -m benchmarks.noise_training --publish
 """
 
 from __future__ import annotations
@@ -21,16 +20,13 @@ from torch.nn.utils.rnn import pad_sequence
 
 import fastalign
 from benchmarks import real_model, texts
-from benchmarks.publish import FOLDER
+from benchmarks.publish import new_file
 
 NOISES, SEEDS = (0.0, 0.01, 0.05), (0, 1)
 STEPS, WARMUP, EVALUATE_EVERY = 60, 5, 20
 RATES = {"dpo": 2e-5, "sft": 5e-5}
 HELD_OUT = {"dpo": 30, "sft": 24}
 MATHS_TOKENS, CHAT_PROMPT_TOKENS, CHAT_REPLY_TOKENS = 144, 64, 32
-
-RESULTS = FOLDER / "noise_training.json"
-TITLES = {"loss": "Held-out loss", "rare_nll": "Rare NLL"}
 
 Record = dict[str, Any]
 
@@ -156,18 +152,16 @@ class Study:
             optimizer, lambda done: min((done + 1) / WARMUP, (STEPS - done) / (STEPS - WARMUP))
         )
         for step, index in enumerate(random.Random(seed).sample(range(STEPS), STEPS), 1):
-            example = self.examples[index]
-            loss_of(
-                example, logprobs(model, example, noise), self.references[index]
-            ).loss.backward()
+            policy = logprobs(model, example := self.examples[index], noise)
+            loss_of(example, policy, self.references[index]).loss.backward()
             shares.append((fastalign.kept_share() or 0.0) if noise else 1.0)
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
             if step % EVALUATE_EVERY == 0:
                 with torch.no_grad():
-                    policy = [logprobs(model, e) for e in self.held_out]
-                curve.append({"step": step, **self.evaluate(policy)})
+                    held_out = [logprobs(model, e) for e in self.held_out]
+                curve.append({"step": step, **self.evaluate(held_out)})
                 print(time.strftime("%X"), self.task, noise, seed, curve[-1], flush=True)
         moved = (model.lm_head.weight.detach() - self.weights["lm_head.weight"]).norm(dim=1)
         return {
@@ -193,46 +187,10 @@ def measure(folder: Path, output: Path) -> None:
         output.write_text(json.dumps(results, indent=1) + "\n")
 
 
-def plot(results: Record) -> None:
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(9, 5.4), layout="constrained")
-    looks = zip(("#9aa3ad", "#0b6bcb", "#c2410c"), (4.5, 2, 1), strict=True)
-    look = {noise: {"color": c, "lw": w} for noise, (c, w) in zip(NOISES, looks, strict=True)}
-    panels = itertools.product(("loss", "rare_nll"), ("sft", "dpo"))
-    for axis, (name, task) in zip(figure.subplots(2, 2, sharex=True).flat, panels, strict=True):
-        for run in sorted(results[task]["runs"], key=lambda run: (run["noise"], run["seed"])):
-            curve = [{"step": 0, **results[task]["start"]}, *run["curve"]]
-            steps, values = [p["step"] for p in curve], [p[name] for p in curve]
-            label = f"{run['noise'] or 'exact'}, seed {run['seed']}"
-            axis.plot(steps, values, ("-", "--")[run["seed"]], label=label, **look[run["noise"]])
-        axis.set(title=f"{task.upper()}: {TITLES[name]}", xticks=steps)
-        axis.spines[["top", "right"]].set_visible(False)
-    figure.supxlabel("Step", fontsize="medium")
-    figure.legend(
-        handles=list(axis.lines), loc="outside right center", frameon=False, handlelength=4
-    )
-    figure.savefig(RESULTS.with_suffix(".png"), dpi=100)
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path, help="the folder that benchmarks/texts.py reads")
-    parser.add_argument("--output", type=Path, help="a new JSON file, written after each run")
-    parser.add_argument("--publish", action="store_true", help="redo the manual's plot")
-    arguments = parser.parse_args()
-    if arguments.publish:
-        if arguments.data or arguments.output:
-            parser.error(f"--publish reads {RESULTS}, and takes no other option")
-        plot(json.loads(RESULTS.read_text()))
-    elif arguments.data is None or arguments.output is None:
-        parser.error("give --data and --output, or --publish")
-    elif arguments.output.exists():
-        parser.error(f"{arguments.output} exists: move it, or name another file")
-    else:
-        arguments.output.parent.mkdir(parents=True, exist_ok=True)
-        measure(arguments.data, arguments.output)
-
-
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--data", type=Path, required=True, help="see benchmarks/texts.py")
+    parser.add_argument("--output", type=new_file, required=True, help="a new JSON file")
+    arguments = parser.parse_args()
+    arguments.output.parent.mkdir(parents=True, exist_ok=True)
+    measure(arguments.data, arguments.output)

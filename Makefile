@@ -7,8 +7,10 @@ BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*.py) $(filter csrc/%,$(
 
 .PHONY: demo dist test test-long test-families test-framework test-installs test-oldest test-oldest-triton test-trl lint bench gpu-check
 
+# glibc would otherwise return each step's activations to the system, and fault them in again.
 demo: $(VENV)/.examples
-	$(BIN)/python examples/train_dpo.py
+	MALLOC_TRIM_THRESHOLD_=2147483647 MALLOC_MMAP_THRESHOLD_=33554432 \
+		$(BIN)/python examples/train_dpo.py --save_strategy no
 
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 

@@ -28,7 +28,7 @@ UNUSED = "model_revision model_init_kwargs chat_template_path dataset_text_field
 UNUSED += " top_entropy_quantile off_policy_mask_threshold use_adaptive_entropy "
 
 
-def sums(count: int = 384) -> list[Row]:
+def sums(count: int = 1024) -> list[Row]:
     """Additions with an answer and a scored pair of replies. No two have the same two numbers."""
     rng, rows = random.Random(0), []
     matches = [(a, b) for a in REPLIES for b in REPLIES if REPLIES[a] > max(1, REPLIES[b])]

@@ -155,7 +155,7 @@ def pictures(rounds: int) -> list[data.Row]:
 
 
 def main(argv: list[str]) -> None:
-    defaults = PICTURES if "--pictures" in argv else {"learning_rate": 1e-5, "steps": 40}
+    defaults = PICTURES if "--pictures" in argv else {"learning_rate": 1e-5, "steps": 36}
     flags, config = toy_data.parse(Flags, trl.DPOConfig, argv, **defaults)
     if {"aot", "aot_unpaired"} & set(config.loss_type) or config.loss_type == ["sft"]:
         flags.beta_w = 0.0  # These leave no pair to own a β.

@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 NATIVE := $(shell find csrc benchmarks tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 BUILD_INPUTS := pyproject.toml setup.py $(wildcard csrc/*.py) $(filter csrc/%,$(NATIVE))
 
-.PHONY: demo dist test test-long test-families test-framework test-installs test-oldest test-oldest-triton test-trl lint bench gpu-check
+.PHONY: demo dist test test-slow test-long test-families test-framework test-installs test-oldest test-oldest-triton test-trl lint bench gpu-check
 
 # glibc would otherwise return each step's activations to the system, and fault them in again.
 demo: $(VENV)/.examples
@@ -15,7 +15,10 @@ demo: $(VENV)/.examples
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal
 
 test: $(VENV)/.dev
-	$(PYTEST)
+	$(PYTEST) --slow skip
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) --slow only
 
 test-long: $(VENV)/.dev
 	LONG_TESTS=1 $(PYTEST)

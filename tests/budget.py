@@ -1,6 +1,6 @@
-"""What `make test` leaves to `make test-long`, and which tests start first.
+"""What `make test` leaves to `make test-slow` and `make test-long`, and which tests start first.
 
-Patterns are searched in a test's id. A test that none matches runs in both.
+Patterns are searched in a test's id. CI runs the first two; `make test-long` runs everything.
 """
 
 import os
@@ -51,12 +51,21 @@ _LONG_ONLY = (
     rf"test_cache.py::test_two_forwards_share.*\[{_SLOW}",
 )
 
+#: These compile, emulate or start another library, which takes long for each check.
+_SLOW_ONLY = (
+    r"test_schedules.py::(?!.*\[(dpo|from_a_head)\])",
+    r"test_(sanitizers|neon|launcher|deepspeed).py",
+    r"test_sharded_runs_resume",
+)
+
 #: Single tests that take tens of seconds, the longest first.
 _LONGEST = ("test_in_the_interpreter", "test_the_suite_is_clean", "test_neon_matches")
 
 
 def is_left_out(item):
-    return not LONG and any(re.search(pattern, item.nodeid) for pattern in _LONG_ONLY)
+    long, slow = (re.search("|".join(x), item.nodeid) for x in (_LONG_ONLY, _SLOW_ONLY))
+    part = item.config.getoption("--slow")
+    return not LONG and bool(long or (part and bool(slow) != (part == "only")))
 
 
 def longest_first(items, workers):

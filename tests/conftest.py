@@ -24,6 +24,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--device", choices=("cpu", "cuda"), help="run them on every backend for this device"
     )
+    parser.addoption("--slow", choices=("skip", "only"), help="the slow tests of tests/budget.py")
     parser.addoption("--examples", type=int, help="how many random calls the suite draws")
 
 

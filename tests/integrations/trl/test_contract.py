@@ -91,5 +91,6 @@ def test_what_is_missing_or_new_is_named(tmp_path, monkeypatch):
 def test_the_tested_releases_are_those_that_get_installed():
     assert contract.is_tested()
     oldest, newest = (".".join(map(str, x)) for x in (contract.OLDEST, contract.NEWEST))
-    assert re.findall(r'"trl>=([\d.]+)', (ROOT / "pyproject.toml").read_text()) == [oldest, newest]
+    declared = re.findall(r'"trl>=([\d.]+)', (ROOT / "pyproject.toml").read_text())
+    assert declared == [oldest, newest, newest]  # the extras trl, examples and peers
     assert f"TRL ?= {oldest}.0" in (ROOT / "Makefile").read_text()

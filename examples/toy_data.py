@@ -28,11 +28,11 @@ UNUSED = "model_revision model_init_kwargs chat_template_path dataset_text_field
 UNUSED += " top_entropy_quantile off_policy_mask_threshold use_adaptive_entropy "
 
 
-def sums(count: int = 1024) -> list[Row]:
+def sums() -> list[Row]:
     """Additions with an answer and a scored pair of replies. No two have the same two numbers."""
     rng, rows = random.Random(0), []
     matches = [(a, b) for a in REPLIES for b in REPLIES if REPLIES[a] > max(1, REPLIES[b])]
-    for both in rng.sample(list(itertools.combinations(range(10, 100), 2)), count):
+    for both in rng.sample(list(itertools.combinations(range(10, 100), 2)), 1024):
         a, b = rng.sample(both, 2)
         values = {"a": a, "b": b, "right": a + b, "wrong": a + b + rng.choice((-10, -1, 1, 10))}
         rows.append({"prompt": f"What is {a} + {b}?", "answer": a + b})

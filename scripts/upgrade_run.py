@@ -137,7 +137,7 @@ def replies(flags: Options) -> list[data.Row]:
     given = own_flags(train_distill.TopKFlags, {**flags, "eval_size": 0})
     key = partial(train_distill.add_key, given)
     with contextlib.redirect_stdout(None):
-        return list(data.read(given, None, data.REPLY, toy_data.sums(), key)["train_dataset"])
+        return list(data.read(given, None, data.REPLY, toy_data.sums()[:320], key)["train_dataset"])
 
 
 def read_state(folder: Path, checkpoint: Options) -> tuple[Options, Options]:

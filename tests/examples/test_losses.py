@@ -75,6 +75,7 @@ def calls(monkeypatch):
     def watch(kind):
         def compute_loss(self, model, batch, own=kind.compute_loss, **step):
             copy = transformers.AutoModelForCausalLM.from_config(model.config).double().eval()
+            copy.value_head = torch.nn.Linear(model.config.hidden_size, 1).double()
             copy.load_state_dict(model.state_dict(), strict=False)
             seen.append((self, copy, batch.copy(), loss := own(self, model, batch, **step)))
             return loss
@@ -151,9 +152,10 @@ def test_ppo_s_targets_and_loss(train, calls):
     to_go = scores - 0.5 * (ours - theirs).flip(1).cumsum(1).flip(1)
     live = live.bool()
     gaps = (to_go - values)[live]
-    assert values[live].abs().min() > 0
-    assert values[:, 0].std() > 0
-    for found, wanted in (old, ours[live]), (returns, to_go[live]):
+    before = model.model(ids).last_hidden_state[:, -live.shape[1] - 1 : -1]
+    estimates = model.value_head(before / before.square().mean(-1, keepdim=True).sqrt())[..., 0]
+    assert values[live].std() > 0.01
+    for found, wanted in (old, ours[live]), (returns, to_go[live]), (values, estimates[live]):
         torch.testing.assert_close(found[live].double(), wanted, atol=1e-4, rtol=0)
     torch.testing.assert_close(
         advantages[live].double(), (gaps - gaps.mean()) / gaps.std(), atol=1e-3, rtol=0

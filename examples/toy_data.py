@@ -28,7 +28,7 @@ UNUSED = "model_revision model_init_kwargs chat_template_path dataset_text_field
 UNUSED += " top_entropy_quantile off_policy_mask_threshold use_adaptive_entropy "
 
 
-def sums() -> list[Row]:
+def sums(count: int | None = None) -> list[Row]:
     """Additions with an answer and a scored pair of replies. No two have the same two numbers."""
     rng, rows = random.Random(0), []
     matches = [(a, b) for a in REPLIES for b in REPLIES if REPLIES[a] > max(1, REPLIES[b])]
@@ -38,7 +38,7 @@ def sums() -> list[Row]:
         rows.append({"prompt": f"What is {a} + {b}?", "answer": a + b})
         for side, reply in zip(("chosen", "rejected"), rng.choice(matches), strict=True):
             rows[-1] |= {side: reply.format(**values), f"score_{side}": REPLIES[reply]}
-    return rows
+    return rows[:count]
 
 
 # A `####` with words after it is a heading, unless it is on the last line.
@@ -113,8 +113,8 @@ def task(flags: Any, config: Any, *functions: Any) -> Row:
 
 def reward_model(flags: Any, name: str, device: torch.device) -> Any:
     """A function that scores a prompt and its reply, joined, with the classifier `name`."""
-    flags = replace(flags, model_name_or_path=name, use_peft=False)
-    model, tokenizer = data.load_model(flags)["model"].to(device), data.load_processor(name)
+    model = data.load_model(replace(flags, use_peft=False), name=name)["model"].to(device)
+    tokenizer = data.load_processor(name)
     if model.can_generate() or model.config.num_labels != 1:
         sys.exit(f"{name} is not a reward model. train_reward.py makes one.")
 
@@ -183,9 +183,9 @@ def collate(rows: list[Row], device: Any) -> Row:
 
 def log(trainer: Any, metrics: Row) -> None:
     """TRL reports the mean of each over the micro-batches since its last line."""
-    kept = trainer._metrics["train" if trainer.model.training else "eval"]
-    for name, value in metrics.items():
-        kept[name].append(trainer.accelerator.reduce(value.detach().float(), "mean").item())
+    means = trainer.accelerator.reduce(torch.stack([x.float() for x in metrics.values()]), "mean")
+    for name, mean in zip(metrics, means.tolist(), strict=True):
+        trainer._metrics["train" if trainer.model.training else "eval"][name].append(mean)
 
 
 def train(trainer: Any, *shown: str) -> None:

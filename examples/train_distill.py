@@ -33,6 +33,7 @@ class TopKFlags(toy_data.Flags):
     beta: float = 0.0
     temperature: float = 1.0
     max_completion_length: int = 512
+    ROWS = 320  # of the generated data, since the teacher scores them all
 
 
 def divergence(beta: float) -> data.Row:
@@ -101,7 +102,7 @@ def from_top_k(flags: TopKFlags, config: Any) -> Any:
         return {**toy_data.collate(rows, "cpu"), "top_k": top_k}
 
     config.dataset_kwargs = {"skip_prepare_dataset": True}
-    sets = data.read(flags, config, data.REPLY, toy_data.sums()[:320], partial(add_key, flags))
+    sets = data.read(flags, config, data.REPLY, toy_data.sums(flags.ROWS), partial(add_key, flags))
     trainer = FromTopK(args=config, data_collator=collate, **sets, **data.load_model(flags))
     trainer.flags, rows = flags, [*sets["train_dataset"], *(sets["eval_dataset"] or [])]
     path = Path(flags.stored or Path(config.output_dir, "top_k.pt"))

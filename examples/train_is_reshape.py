@@ -52,18 +52,17 @@ class Reshaping(Trainer):
 
     def compute_loss(self, model: Any, rows: Any, **_: Any) -> Tensor:
         flags, (logprobs, labels) = self.flags, self.score(model, rows)
-        options = {"level": flags.level, "min_ess": flags.min_ess, "max_weight": flags.max_weight}
-        if self.model.training:
-            options["gamma"] = "adaptive" if flags.gamma is None else flags.gamma
-            options["normalizer"] = len(self.log_weights) / self.args.world_size
-            options |= {"batch_log_weights": self.log_weights, "self_normalize": True}
-        else:  # the reward-weighted cross-entropy
-            options |= {"gamma": 0.0, "aggregation": "sequence_mean"}
         old = logprobs.new_tensor([x for row in rows for x in row["sampler_logprobs"]])
         old = torch.zeros_like(logprobs).masked_scatter(labels != -100, old)
-        weights = old.new_tensor([row["weight"] for row in rows])
-        loss, metrics = fa.is_reshape_loss(logprobs, labels, weights, old_logprobs=old, **options)
-        toy_data.log(self, metrics if self.model.training else {})
+        given = logprobs, labels, old.new_tensor([row["weight"] for row in rows])
+        options = {"level": flags.level, "min_ess": flags.min_ess, "max_weight": flags.max_weight}
+        loss_of = partial(fa.is_reshape_loss, *given, old_logprobs=old, **options)
+        if not self.model.training:  # the reward-weighted cross-entropy
+            return loss_of(gamma=0.0, aggregation="sequence_mean").loss
+        gamma, logs = "adaptive" if flags.gamma is None else flags.gamma, self.log_weights
+        step = {"batch_log_weights": logs, "normalizer": len(logs) / self.args.world_size}
+        loss, metrics = loss_of(gamma=gamma, self_normalize=True, **step)
+        toy_data.log(self, metrics)
         return loss
 
     def get_batch_samples(self, *given: Any) -> tuple[list[Any], None]:

@@ -135,9 +135,9 @@ def own_flags(kind: Any, flags: Options) -> Any:
 def replies(flags: Options) -> list[data.Row]:
     """The rows of a run that does not sample, with today's tokens."""
     given = own_flags(train_distill.TopKFlags, {**flags, "eval_size": 0})
-    key = partial(train_distill.add_key, given)
+    generated, key = toy_data.sums(given.ROWS), partial(train_distill.add_key, given)
     with contextlib.redirect_stdout(None):
-        return list(data.read(given, None, data.REPLY, toy_data.sums()[:320], key)["train_dataset"])
+        return list(data.read(given, None, data.REPLY, generated, key)["train_dataset"])
 
 
 def read_state(folder: Path, checkpoint: Options) -> tuple[Options, Options]:
@@ -163,14 +163,15 @@ def write_weights(script: str, flags: Options, weights: Options, folder: Path) -
     given = own_flags(toy_data.Flags, {**flags, "lora_target_modules": ["all-linear"]})
     given.lora_task_type = "SEQ_CLS" if script == "reward" else "CAUSAL_LM"
     parts, name = data.load_model(given, reward=script == "reward"), given.model_name_or_path
+    processor = data.load_processor(name)
     if script == "reward" and hasattr(parts["model"], "peft_config"):
         # The adapter may be a language model's, with no score. There is no reference to keep, so
         # the run goes on from the one that is saved here.
         lora = peft.PeftConfig.from_pretrained(name)
         lora.task_type, lora.inference_mode = "SEQ_CLS", False
         parts = data.load_model(given, True, lora.base_model_name_or_path) | {"peft_config": lora}
-        data.load_processor(name).save_pretrained(folder)
-    if hasattr(data.load_processor(name), "image_processor"):
+        processor.save_pretrained(folder)
+    if hasattr(processor, "image_processor"):
         train_dpo.freeze_vision(**parts)
     model = parts["model"]
     if parts.get("peft_config"):
